@@ -60,6 +60,7 @@ def executed(path: Path) -> Any:
         timeout=notebooks.CELL_SECONDS,
         record_timing=False,
         coalesce_streams=True,
+        shutdown_kernel="immediate",  # as nbval does: unloading torch takes a second or two
         extra_arguments=_KERNEL_OPTIONS,
         on_cell_executed=lambda **_: print(".", end="", flush=True),
     )
@@ -105,7 +106,7 @@ def main(names: list[str]) -> int:
         print(f"[{position}/{len(paths)}] {path.stem} ", end="", flush=True)
         began = time.monotonic()
         try:
-            print(" updated" if refresh(path) else " unchanged", f"({time.monotonic() - began:.0f} s)")
+            print(" updated" if refresh(path) else " unchanged", f"({time.monotonic() - began:.1f} s)")
         except RefreshError as error:
             print(f" FAILED, and left as it was\n{error}")
             failures += 1

@@ -49,10 +49,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pitfalls' has no attribute {name!r}")
-    home = importlib.import_module(f"pitfalls.{_HOMES[name]}")
     if name == "launch" and "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
-        home.warm_up()  # while the reader reads
-    return getattr(home, name)
+        importlib.import_module("pitfalls.ranks.server").context()  # it warms up while the reader reads
+    return getattr(importlib.import_module(f"pitfalls.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

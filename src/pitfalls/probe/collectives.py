@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
+from pitfalls.frames import hide_our_frames
 from pitfalls.probe.records import Collective
 from pitfalls.probe.snapshots import dtype_name
 from pitfalls.virtual.dispatch import has_subclass
-from pitfalls.virtual.frames import hide_our_frames
 from pitfalls.virtual.placement import tensors_in
 
 _NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}

@@ -7,7 +7,7 @@ with and without it.
 import inspect
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -42,12 +42,11 @@ class Watcher:
             dist.init_process_group: lambda variables: collectives.watch(emit) if in_child else None,
             **LoaderWatcher(emit).watched,
         }
-        self.watched: dict[CodeType, Any] = {
-            inspect.unwrap(f).__code__: on_call for f, on_call in watched.items()
-        }
+        # By identity: every call is looked up here, and hashing a code object is slow.
+        self.watched = {id(inspect.unwrap(f).__code__): on_call for f, on_call in watched.items()}
 
     def trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        on_call = self.watched.get(frame.f_code)
+        on_call = self.watched.get(id(frame.f_code))
         on_exit = on_call(frame.f_locals) if on_call else None
         if on_exit is None:
             return None

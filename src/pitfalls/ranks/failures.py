@@ -1,18 +1,15 @@
 """A rank's exception, carried to the parent and raised there with the rank's own lines."""
 
 import ast
-import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
+from pitfalls.frames import hide_our_frames
 from pitfalls.ranks.shipping import write_reply
-from pitfalls.virtual.frames import hide_our_frames
-
-# What the survivors say when another rank has gone.
-ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError")
+from pitfalls.ranks.waiting import ECHO
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,23 @@
 """`launch`: calls a function in several processes, from a notebook."""
 
-import multiprocessing
 import multiprocessing.connection
-import multiprocessing.forkserver
-import multiprocessing.util
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from pitfalls import startup
-from pitfalls.ranks import janitor, transcripts, worker
+from pitfalls.frames import hide_our_frames
+from pitfalls.ranks import janitor, server, transcripts, worker
 from pitfalls.ranks.environment import rank_variables
 from pitfalls.ranks.failures import Failure
 from pitfalls.ranks.shipping import Parcel
 from pitfalls.ranks.transcripts import describe_exit
-from pitfalls.virtual.frames import hide_our_frames
-
-STARTUP_SECONDS = 120  # importing torch is not the reader's time
-GRACE_SECONDS = 2  # after a failure, for the other ranks to reach theirs
+from pitfalls.ranks.waiting import GRACE_SECONDS, STARTUP_SECONDS
 
 
 @dataclass
@@ -103,47 +96,18 @@ def _check_arguments(fn: Any, world_size: int, backend: str | None, timeout: flo
         raise RuntimeError("The 'nccl' backend needs GPUs. Call pitfalls.use_gpus() first.")
 
 
-def _context() -> Any:
-    """Never plain fork, which hangs once this process has run an operator on several threads."""
-    if "forkserver" not in multiprocessing.get_all_start_methods():
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pitfalls.ranks.preload"])
-    janitor.remove_at_exit(multiprocessing.util.get_temp_dir())  # holds the server's socket
-    return context
-
-
-def warm_up() -> None:
-    """Lets the forkserver import torch in the background, so that the first launch need not wait for it."""
-    if _context().get_start_method() == "forkserver":
-        with _clean_slate():
-            multiprocessing.forkserver.ensure_running()
-
-
 @contextmanager
 def _running(seat: worker.Seat, parcel: Parcel) -> Iterator[Rank]:
-    context = _context()
+    context = server.context()
     ours, theirs = context.Pipe()
     process = context.Process(target=worker.main, args=(seat, parcel, theirs))
     with ours, ExitStack() as cleanup:
-        with theirs, _clean_slate():
+        with theirs, server.clean_slate():
             process.start()
         cleanup.callback(process.close)
         cleanup.callback(process.join)
         cleanup.enter_context(janitor.disposing(process.pid))
         yield Rank(seat, parcel, process, ours)
-
-
-@contextmanager
-def _clean_slate() -> Iterator[None]:
-    # multiprocessing would run the calling script again in each rank. The parcel makes that needless.
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        # The server outlives this call, so it must start with no virtual GPUs and no recording.
-        with startup.environment(dict.fromkeys(startup.HOOKS)):
-            yield
-    finally:
-        sys.modules["__main__"] = main
 
 
 def _wait(ranks: list[Rank], timeout: float) -> None:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pitfalls import startup
+from pitfalls.frames import hidden
 from pitfalls.ranks import janitor, transcripts
 from pitfalls.ranks.environment import torchrun_variables
-from pitfalls.ranks.failures import ECHO
-from pitfalls.ranks.launcher import GRACE_SECONDS, STARTUP_SECONDS
 from pitfalls.ranks.transcripts import describe_exit
-from pitfalls.virtual.frames import hidden
+from pitfalls.ranks.waiting import ECHO, GRACE_SECONDS, STARTUP_SECONDS
 
 SCRIPT = "script.py"
 

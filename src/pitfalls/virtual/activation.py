@@ -1,6 +1,5 @@
 """Turns virtual GPUs on and off."""
 
-import gc
 import importlib
 import os
 import warnings
@@ -50,22 +49,7 @@ def activate(count: int, *, obey_visibility: bool = False) -> None:
         raise
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Takes a third off a large import."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _install(count: int, obey_visibility: bool) -> None:
-    # Optimizers import this, and it builds tables of torch's functions. They must be the real ones.
-    with _collector_paused():
-        importlib.import_module("torch._dynamo")
     parts = [importlib.import_module(f"pitfalls.virtual.{name}") for name in _PARTS]
 
     changes = startup.passing_on(startup.VIRTUAL_GPUS, str(count))
@@ -97,6 +81,8 @@ def virtual_gpus(n: int = 2) -> "_GeneratorContextManager[None]":
 @contextmanager
 def _virtual_gpus(count: int) -> Iterator[None]:
     before = machine.installed
+    # This builds tables of torch's functions, which outlast the block. They must be the real ones.
+    importlib.import_module("torch._dynamo")
     activate(count)
     try:
         yield

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
-from pitfalls.virtual.frames import hidden
+from pitfalls.frames import hidden
 from pitfalls.virtual.machine import CPU
 from pitfalls.virtual.patches import MissingHook, Patches
 from pitfalls.virtual.placement import first_gpu, place_of, tensors_in

@@ -10,7 +10,7 @@ from torch._C import DisableTorchFunction
 from torch.autograd import Function, Variable
 from torch.autograd.function import BackwardCFunction
 
-from pitfalls.virtual.frames import hidden
+from pitfalls.frames import hidden
 from pitfalls.virtual.machine import CPU, DEVICES
 from pitfalls.virtual.modes import call_entered
 from pitfalls.virtual.patches import Patches, require

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C import DisableTorchFunction, _len_torch_dispatch_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pitfalls.frames import hide_our_frames
 from pitfalls.virtual import generators, process_group, rules
-from pitfalls.virtual.frames import hide_our_frames
 from pitfalls.virtual.kernels import CUDA_ONLY_KERNELS
 from pitfalls.virtual.machine import CPU, DEVICES, UNPLACED, cuda_error, machine, place_for, thread
 from pitfalls.virtual.placement import place_of, put, put_quickly, settle, sole_place, tensors_in

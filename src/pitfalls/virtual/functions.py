@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
+from pitfalls.frames import hide_our_frames
 from pitfalls.virtual import autocast
-from pitfalls.virtual.frames import hide_our_frames
 from pitfalls.virtual.machine import CPU, DEVICES, machine, place_for, thread
 from pitfalls.virtual.methods import METHODS, pin
 from pitfalls.virtual.placement import PLAIN_TYPES, first_gpu, place_of, put, requesting, settle, tensors_in

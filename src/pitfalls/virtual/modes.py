@@ -11,8 +11,8 @@ from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push
 from torch.jit import _builtins
 from torch.utils._device import DeviceContext
 
+from pitfalls.frames import blame_the_caller, hidden
 from pitfalls.virtual.dispatch import Operators
-from pitfalls.virtual.frames import blame_the_caller, hidden
 from pitfalls.virtual.functions import Functions
 from pitfalls.virtual.patches import Patches
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pitfalls.virtual.frames import hidden
+from pitfalls.frames import hidden
 
 _ABSENT = object()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pitfalls.virtual.frames import hidden
+from pitfalls.frames import hidden
 
 
 class StandIn(type):

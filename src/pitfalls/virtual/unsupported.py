@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
+from pitfalls.startup.site._pitfalls_imports import AfterImport
 from pitfalls.virtual.patches import Patches
 
 
@@ -49,4 +50,6 @@ def install(patches: Patches) -> None:
         return original(*args, **kwargs)
 
     patches.wrap(torch, "compile", compile_eagerly)
-    patches.push(torch.compiler.set_stance("force_eager"))
+    # Setting the stance imports the compiler, which takes as long as torch itself.
+    stance = AfterImport("torch._dynamo", lambda: patches.push(torch.compiler.set_stance("force_eager")))
+    patches.callback(stance.cancel)

@@ -4,30 +4,8 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from types import ModuleType
-from typing import Any
 
-
-class AfterTorch:
-    """Waits for the program's own `import torch`: programs that never need it stay fast."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, others), None)
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_then_run_hooks(module: ModuleType) -> None:
-            execute(module)
-            del spec.loader.exec_module
-            sys.meta_path.remove(self)
-            importlib.import_module("pitfalls.startup").run_hooks()
-
-        spec.loader.exec_module = execute_then_run_hooks
-        return spec
+from _pitfalls_imports import AfterImport
 
 
 def run_shadowed_sitecustomize() -> None:
@@ -37,7 +15,7 @@ def run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, AfterTorch())
+AfterImport("torch", lambda: importlib.import_module("pitfalls.startup").run_hooks())
 if folder := os.environ.get("_PITFALLS_OUTPUT_FOLDER"):
     importlib.import_module("pitfalls.startup.capture").install(folder)
 if os.environ.get("_PITFALLS_HINT"):

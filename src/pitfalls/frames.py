@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def _module(frame: FrameType) -> str:
