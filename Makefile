@@ -33,7 +33,7 @@ parity: $(READY)
 
 # All of them, or some: make test-versions TORCH=2.11.0
 test-versions: $(READY)
-	$(BIN)/python -m tools.versions $(TORCH)
+	JOBS=$(JOBS) $(BIN)/python -m tools.versions $(TORCH)
 
 test-ecosystem: $(READY)
 	$(BIN)/python -m tools.versions --ecosystem

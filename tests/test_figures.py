@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from pitfalls import draw, launch, record, verdict
+from pitfalls import draw, launch, record, run_script, verdict
 
 
 class Mixed(nn.Module):
@@ -155,3 +155,59 @@ def test_verdict(capsys):
     with verdict():
         raise ValueError("too small\nmore")
     assert capsys.readouterr().out == "✓ Right.\n✗ Not yet. ValueError: too small\n"
+
+
+class Returning(nn.Module):
+    def forward(self, x, make):
+        return make(x)
+
+
+def outputs_of(make, **options):
+    with record() as run, contextlib.suppress(Exception):
+        nn.DataParallel(Returning(), **options)(torch.arange(6.0).view(3, 2), make)
+    return draw(run, "outputs").description
+
+
+def test_the_outputs_figure_follows_gather(gpus):
+    assert outputs_of(lambda x: {"a": [x[:, 0], None]}) == (
+        "replica 0 returns: a[0] float32[2] cuda:0 (= 0.000, 2.000); a[1] None. "
+        "replica 1 returns: a[0] float32[1] cuda:1 (= 4.000); a[1] None. gather, along dimension 0. "
+        "you get: a[0] float32[3] cuda:0 (= 0.000, 2.000, 4.000); a[1] None."
+    )
+    assert "dimension 1. you get: output float32[3, 2]" in outputs_of(lambda x: x, dim=1)
+    assert outputs_of(lambda x: [x] * 8).count("and 2 more") == 3
+    with pytest.raises(ValueError, match="Nothing was gathered"):
+        outputs_of(lambda x: x, device_ids=[0])
+
+
+@pytest.mark.parametrize(
+    "make, note, count",
+    [
+        (lambda x: (x, len(x)), "not a tensor", 2),
+        (lambda x: (x, x.cpu()), "not on a GPU", 2),
+        (lambda x: (x, x.T), "only dimension 0 may differ", 1),
+        (lambda x: list(x), "another replica has no such item", 1),
+    ],
+)
+def test_the_outputs_figure_says_what_cannot_be_gathered(gpus, make, note, count):
+    text = outputs_of(make)
+    assert text.count(note) == count and "gather raises" in text and "you get" not in text
+
+
+@pytest.mark.parametrize("share, row", [(False, "empty (later private)"), (True, "shared")])
+def test_the_workers_figure_shows_an_optimizers_state(share, row):
+    with record() as run:
+        source = f"""
+            import torch, multiprocessing
+            def step(w, optimizer):
+                w.sum().backward()
+                optimizer.step()
+            w = torch.zeros(1).share_memory_().requires_grad_()
+            optimizer = torch.optim.SGD([w], momentum=0.5)
+            if {share}:
+                optimizer.state[w]["momentum_buffer"] = torch.zeros(1).share_memory_()
+            multiprocessing.get_context("fork").Process(target=step, args=(w, optimizer)).start()
+        """
+        run_script(source, cpu=True)
+    text = draw(run).description
+    assert text.endswith(f"optimizer.state {row}.") and ("no optimizer state" in text) != share

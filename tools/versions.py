@@ -1,5 +1,6 @@
 """Runs the chapters on each supported torch: `python -m tools.versions [VERSION ...]`."""
 
+import os
 import subprocess
 import sys
 import venv
@@ -50,12 +51,12 @@ def main(versions: list[str]) -> int:
     if versions == ["--ecosystem"]:
         command = [str(_python_with(VERSIONS[-1], *_ECOSYSTEM)), "-m", "pytest", "tests/ecosystem"]
         return subprocess.run(command, cwd=ROOT).returncode
-    failed = []
+    failed, jobs = [], os.environ.get("JOBS", "3")
     for version in versions or VERSIONS:
         print(f"torch {version}", flush=True)
         is_pinned = version == _pins()["torch"]  # the stored outputs are its own, so compare them all
         python = Path(sys.executable) if is_pinned else _python_with(version)
-        options = ["--numprocesses=3", "--dist=loadscope", "--write-record", str(verification.FOLDER)]
+        options = [f"--numprocesses={jobs}", "--dist=loadscope", "--write-record", str(verification.FOLDER)]
         options += ["--any-wording"] * (not is_pinned)
         if subprocess.run([python, "-m", "pytest", "--nbval", "notebooks", *options], cwd=ROOT).returncode:
             failed.append(version)

@@ -16,12 +16,14 @@ _VIEWS = {
     "workers": "workers",
     "traffic": "transfers",
     "samples": "batches",
+    "outputs": "calls",
 }
 
 
 def draw(record: "Record", view: str | None = None, *, only: Collection[str] | None = None) -> Picture:
-    """A figure of a recorded run. `view` is "replicas", "traffic", "workers", "timeline" or "samples".
+    """A figure of a recorded run.
 
+    `view` is "timeline", "replicas", "workers", "traffic", "samples" or "outputs".
     `only` keeps the named attributes or, in a timeline, the collectives whose name or origin has one of
     the given words.
     """

@@ -66,8 +66,9 @@ def draw(canvas: Canvas, record: Record, only: Collection[str] | None) -> None:
     canvas.text(0, _ROW / 2, "sample", color=FAINT)
     for column, sample in enumerate(columns):
         canvas.text(_box(0, column, len(columns)).middle, _ROW / 2, str(sample), ha="center", color=FAINT)
+    has_epochs = any(each.epoch for each in readings)
     for row, reading in enumerate(rows, 1):
-        label = _label(reading, has_epochs=any(each.epoch for each in readings))
+        label = _label(reading, has_epochs)
         canvas.text(0, (row + 0.5) * _ROW, label, color=colours(reading.rank)[0])
         canvas.description.append(f"{label} reads {_named({s for batch in reading.batches for s in batch})}.")
         for column, sample in enumerate(columns):
@@ -82,14 +83,17 @@ def draw(canvas: Canvas, record: Record, only: Collection[str] | None) -> None:
         text, shades = "✗ " * is_fault + str(counts[sample]), (FAULT, FAULT_TINT) if is_fault else NEUTRAL
         canvas.tile(_box(last, column, len(columns)), text, shades)
 
-    captions = {
-        "a coloured tile says which of that row's batches had the sample": (True, FAINT),
-        f"the first {len(columns)} of {len(everything)} samples": (len(columns) < len(everything), FAINT),
-        f"the first {len(rows)} of {len(readings)} rows": (len(rows) < len(readings), FAINT),
-        f"✗ an epoch has {_named(repeated)} more than once": (bool(repeated), FAULT),
-        f"✗ no epoch has {_named(missed)}": (bool(missed), FAULT),
-        "✗ every epoch has the same batches": (_never_reshuffled(readings), FAULT),
-    }
-    for text, (applies, colour) in captions.items():
-        if applies:
-            canvas.caption(canvas.bottom + _CAPTION * 0.7, text, colour=colour)
+    def caption(text: str, colour: str = FAINT) -> None:
+        canvas.caption(canvas.bottom + _CAPTION * 0.7, text, colour=colour)
+
+    caption("a coloured tile says which of that row's batches had the sample")
+    if len(columns) < len(everything):
+        caption(f"the first {len(columns)} of {len(everything)} samples")
+    if len(rows) < len(readings):
+        caption(f"the first {len(rows)} of {len(readings)} rows")
+    if repeated:
+        caption(f"✗ an epoch has {_named(repeated)} more than once", FAULT)
+    if missed:
+        caption(f"✗ no epoch has {_named(missed)}", FAULT)
+    if _never_reshuffled(readings):
+        caption("✗ every epoch has the same batches", FAULT)

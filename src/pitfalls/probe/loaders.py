@@ -11,8 +11,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils.fetch import _BaseDatasetFetcher, _IterableDatasetFetcher, _MapDatasetFetcher
 
 from pitfalls.probe.records import Batch
-
-Variables = dict[str, Any]
+from pitfalls.probe.tracing import OnCall, OnExit, Variables
 
 
 class LoaderWatcher:
@@ -21,10 +20,10 @@ class LoaderWatcher:
     def __init__(self, emit: Callable[[Any], None]) -> None:
         self.emit = emit
         self.began: dict[int, int] = {}
-        self.watched: dict[Any, Any] = {
+        self.watched: dict[Any, OnCall] = {
             _BaseDatasetFetcher.__init__: self._new_epoch,
             _MapDatasetFetcher.fetch: self._by_index,
-            _IterableDatasetFetcher.fetch: lambda variables: self._from_stream,
+            _IterableDatasetFetcher.fetch: self._from_stream,
         }
 
     def _new_epoch(self, variables: Variables) -> None:
@@ -35,10 +34,14 @@ class LoaderWatcher:
         size = len(fetcher.dataset) if isinstance(fetcher.dataset, Sized) else 0
         self._note(fetcher, variables["possibly_batched_index"], size)
 
-    def _from_stream(self, variables: Variables, _: str | None) -> None:
-        fetcher, samples = variables["self"], variables.get("data")
-        if not (fetcher.ended and fetcher.drop_last):
-            self._note(fetcher, samples, 0)
+    def _from_stream(self, variables: Variables) -> OnExit:
+        fetcher = variables["self"]
+
+        def on_exit(variables: Variables, _: str | None) -> None:
+            if not (fetcher.ended and fetcher.drop_last):
+                self._note(fetcher, variables.get("data"), 0)
+
+        return on_exit
 
     def _note(self, fetcher: Any, samples: Any, dataset_size: int) -> None:
         try:

@@ -1,5 +1,6 @@
 """`record`: gathers the events of this process and of those that it starts."""
 
+import importlib
 import os
 import pickle
 import re
@@ -13,6 +14,7 @@ import torch
 
 from pitfalls import startup
 from pitfalls.probe.records import Batch, Collective, ParallelCall, Record, Transfer, Worker
+from pitfalls.probe.tracing import tracer
 from pitfalls.probe.watcher import Watcher
 from pitfalls.ranks.janitor import scratch_folder
 
@@ -23,10 +25,12 @@ def _watch(folder: Path, in_child: bool) -> None:
         with (folder / str(os.getpid())).open("ab") as file:
             file.write(pickle.dumps(event))
 
-    sys.settrace(Watcher(emit, in_child).trace)
+    sys.settrace(tracer(Watcher(emit, in_child).watched))
 
 
 def start_in_child(folder: str) -> None:
+    # Optimizers and DDP import this. Traced, that takes twice as long, and each forked worker repeats it.
+    importlib.import_module("torch._dynamo")
     torch.autograd.set_multithreading_enabled(False)
     _watch(Path(folder), in_child=True)
 
@@ -44,7 +48,7 @@ def record() -> Iterator[Record]:
 
     The record is filled in when the block ends, also if it ends in an error.
     """
-    result, tracer = Record(), sys.gettrace()
+    result, previous = Record(), sys.gettrace()
     with (
         scratch_folder() as folder,
         startup.environment(startup.passing_on(startup.RECORD_FOLDER, str(folder))),
@@ -54,7 +58,7 @@ def record() -> Iterator[Record]:
         try:
             yield result
         finally:
-            sys.settrace(tracer)
+            sys.settrace(previous)
             lists: dict[type, list[Any]] = {
                 ParallelCall: result.calls,
                 Transfer: result.transfers,

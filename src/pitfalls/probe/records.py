@@ -15,6 +15,16 @@ class Value:
 Snapshot = dict[str, Value]  # by full name, such as "encoder.scale"
 
 
+@dataclass(frozen=True)
+class Output:
+    """One of the things in what `forward` returns."""
+
+    text: str
+    shape: tuple[int, ...] | None = None  # None if it is not a tensor
+    device: str = ""
+    values: str = ""  # of a tensor with only a few
+
+
 @dataclass
 class Replica:
     device: str
@@ -22,6 +32,7 @@ class Replica:
     before: Snapshot
     after: Snapshot = field(default_factory=dict)
     error: str | None = None
+    outputs: dict[str, Output] = field(default_factory=dict)  # by path, such as "output[0]"
 
 
 @dataclass
@@ -35,6 +46,8 @@ class ParallelCall:
     after: Snapshot = field(default_factory=dict)
     replicas: list[Replica] = field(default_factory=list)
     error: str | None = None
+    outputs: dict[str, Output] = field(default_factory=dict)  # the replicas', gathered along `dim`
+    dim: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,15 +69,16 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Sharing:
-    """Each is "shared", "private" or "mixed"; gradients can also be "None"."""
+    """Each is "shared", "private" or "mixed"; gradients can also be "None", and state "empty"."""
 
     weights: str
     gradients: str
+    state: str | None = None  # the optimizer's, if there is one
 
 
 @dataclass
 class Worker:
-    """A `multiprocessing` process that was given a model."""
+    """A `multiprocessing` process that was given a model or an optimizer."""
 
     name: str
     parameters: list[str]

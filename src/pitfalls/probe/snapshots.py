@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from pitfalls.probe.records import Sharing, Snapshot, Value
+from pitfalls.probe.records import Output, Sharing, Snapshot, Value
 
+_FEW_VALUES, _DEEPEST = 6, 4
 _BOOKKEEPING = {*vars(nn.Module()), "_is_replica", "_former_parameters", "_compiled_call_impl"}
 
 
@@ -61,6 +63,32 @@ def describe(value: Any, kind: str = "attribute") -> Value:
     return Value(kind, _text(value), devices, identity, contents)
 
 
+def _values(tensor: Tensor) -> str:
+    if tensor.numel() > _FEW_VALUES or tensor.layout != torch.strided or tensor.is_meta:
+        return ""
+    try:
+        numbers = tensor.detach().flatten().tolist()
+    except RuntimeError:  # it has no memory of its own, as under vmap
+        return ""
+    return ", ".join(f"{number:.3f}" if isinstance(number, float) else str(number) for number in numbers)
+
+
+def outputs(value: Any, path: str = "output", depth: int = 0) -> dict[str, Output]:
+    """Takes a result apart as `gather` does."""
+    if isinstance(value, Tensor):
+        text = f"{_text(value)} {value.device}"
+        return {path: Output(text, tuple(value.shape), str(value.device), _values(value))}
+    if not isinstance(value, (dict, list, tuple)) or depth == _DEEPEST:
+        return {path: Output(_text(value))}
+    parts: Iterable[tuple[str, Any]]
+    if isinstance(value, dict) or hasattr(value, "_fields"):
+        named = value.items() if isinstance(value, dict) else zip(value._fields, value)
+        parts = [(f"{path}.{name}" if depth else str(name), part) for name, part in named]
+    else:
+        parts = [(f"{path}[{index}]", part) for index, part in enumerate(value)]
+    return {name: leaf for inner, part in parts for name, leaf in outputs(part, inner, depth + 1).items()}
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters. A replica keeps its copies under another name."""
     return getattr(module, "_former_parameters", None) or module._parameters
@@ -95,9 +123,14 @@ def _verdict(states: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else "mixed"
 
 
-def sharing(model: nn.Module) -> Sharing:
+def sharing(model: nn.Module | None, optimizer: Optimizer | None) -> Sharing:
     def state(tensor: Tensor | None) -> str:
         return "None" if tensor is None else "shared" if tensor.is_shared() else "private"
 
-    parameters = list(model.parameters())
-    return Sharing(_verdict(map(state, parameters)), _verdict(state(p.grad) for p in parameters))
+    parameters, optimizer_state = list(model.parameters()) if model is not None else [], None
+    if optimizer is not None:
+        parameters = parameters or [p for group in optimizer.param_groups for p in group["params"]]
+        tensors = _tensors(list(optimizer.state.values()))
+        optimizer_state = _verdict(map(state, tensors)) if tensors else "empty"
+    gradients = _verdict(state(p.grad) for p in parameters)
+    return Sharing(_verdict(map(state, parameters)), gradients, optimizer_state)

@@ -1,28 +1,21 @@
-"""Watches a few of PyTorch's Python functions being called, through `sys.settrace`.
+"""What to note when `DataParallel`, a worker process or a rank calls one of PyTorch's functions."""
 
-Unlike hooks or wrappers, tracing adds no frame and changes no code path: the traceback is the same
-with and without it.
-"""
-
-import inspect
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._utils import ExceptionWrapper
-from torch.nn.parallel import comm, parallel_apply
+from torch.nn.parallel import comm, gather, parallel_apply
 from torch.nn.parallel._functions import Broadcast
+from torch.optim import Optimizer
 
 from pitfalls.probe import collectives
 from pitfalls.probe.loaders import LoaderWatcher
 from pitfalls.probe.records import Cargo, ParallelCall, Replica, Transfer, Worker
-from pitfalls.probe.snapshots import describe, dtype_name, sharing, snapshot
-
-Variables = dict[str, Any]
-OnExit = Callable[[Variables, str | None], None]  # gets the function's variables and its error, if any
+from pitfalls.probe.snapshots import describe, dtype_name, outputs, sharing, snapshot
+from pitfalls.probe.tracing import OnCall, OnExit, Variables
 
 
 class Watcher:
@@ -31,9 +24,10 @@ class Watcher:
         self.call: ParallelCall | None = None
         self.names: dict[int, str] = {}  # of the wrapped model's tensors
         self.reducing: list[str] = []
-        watched: dict[Any, Callable[[Variables], OnExit | None]] = {
+        self.watched: dict[Any, OnCall] = {
             nn.DataParallel.forward: self._data_parallel,
             parallel_apply: self._replicas,
+            gather: self._gather,
             comm.broadcast_coalesced: self._broadcast,
             comm.reduce_add_coalesced: self._reduce,
             Broadcast.forward: self._name_future_gradients,
@@ -42,26 +36,6 @@ class Watcher:
             dist.init_process_group: lambda variables: collectives.watch(emit) if in_child else None,
             **LoaderWatcher(emit).watched,
         }
-        # By identity: every call is looked up here, and hashing a code object is slow.
-        self.watched = {id(inspect.unwrap(f).__code__): on_call for f, on_call in watched.items()}
-
-    def trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        on_call = self.watched.get(id(frame.f_code))
-        on_exit = on_call(frame.f_locals) if on_call else None
-        if on_exit is None:
-            return None
-        frame.f_trace_lines = False
-        error = None
-
-        def until_exit(frame: FrameType, event: str, details: Any) -> Any:
-            nonlocal error
-            if event == "exception" and details[0] is not StopIteration:
-                error = _summary(details[0], str(details[1]))
-            elif event == "return":
-                on_exit(frame.f_locals, error)
-            return until_exit
-
-        return until_exit
 
     def _data_parallel(self, variables: Variables) -> OnExit:
         wrapper, model = variables["self"], variables["self"].module
@@ -98,6 +72,14 @@ class Watcher:
 
         return on_exit
 
+    def _gather(self, variables: Variables) -> OnExit | None:
+        if (call := self.call) is None:
+            return None
+        call.dim = variables["dim"]
+        for replica, output in zip(call.replicas, variables["outputs"]):
+            replica.outputs = outputs(output)
+        return lambda variables, error: None if error else call.outputs.update(outputs(variables["res"]))
+
     def _name(self, tensor: Tensor) -> str:
         return self.names.get(id(tensor), "tensor")
 
@@ -127,16 +109,14 @@ class Watcher:
         process = variables["self"]
         values = [inner for value in process._args for inner in (value if type(value) is tuple else [value])]
         model = next((value for value in values if isinstance(value, nn.Module)), None)
-        if model is None:
+        optimizer = next((value for value in values if isinstance(value, Optimizer)), None)
+        if model is None and optimizer is None:
             return None
-        worker = Worker(process.name, [name for name, _ in model.named_parameters()], sharing(model))
+        names = ["weights"] if model is None else [name for name, _ in model.named_parameters()]
+        worker = Worker(process.name, names, sharing(model, optimizer))
 
         def on_exit(_: Variables, error: str | None) -> None:
-            worker.end, worker.error = sharing(model), error
+            worker.end, worker.error = sharing(model, optimizer), error
             self.emit(worker)
 
         return on_exit
-
-
-def _summary(kind: type, message: str) -> str:
-    return f"{kind.__name__}: {message.partition(chr(10))[0]}"
