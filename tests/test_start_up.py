@@ -7,6 +7,9 @@ import psutil
 import pytest
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME, start_new_kernel
 
+from pitfalls import launch
+from pitfalls.virtual import activation, patches
+
 
 def test_running_a_script_and_naming_draw_need_no_torch(python):
     program = """
@@ -80,3 +83,16 @@ def test_a_kernel_that_has_launched_exits_by_itself_and_leaves_nothing(kernel):
     while any(map(is_running, helpers)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not any(map(is_running, helpers))
+
+
+def test_a_rank_skips_no_module_that_binds_what_we_replace(gpus):
+    def stale_names(rank):
+        originals = {id(original) for original, _ in activation._replacements()}
+        return [
+            f"{module}.{name}"
+            for module, namespace in patches._namespaces()
+            for name, value in namespace.items()
+            if id(value) in originals
+        ]
+
+    assert launch(stale_names, world_size=1, backend=None) == [[]]

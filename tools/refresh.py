@@ -1,6 +1,7 @@
 """Executes notebooks and stores their outputs: `python -m tools.refresh [ID or PATH ...]`."""
 
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -101,15 +102,19 @@ def main(names: list[str]) -> int:
         )
         return 2
     os.environ.setdefault("PITFALLS_GPUS", "virtual")
-    failures = 0
+    failures, seconds = 0, []
     for position, path in enumerate(paths, 1):
         print(f"[{position}/{len(paths)}] {path.stem} ", end="", flush=True)
         began = time.monotonic()
         try:
-            print(" updated" if refresh(path) else " unchanged", f"({time.monotonic() - began:.1f} s)")
+            changed = refresh(path)
+            seconds.append(time.monotonic() - began)
+            print(" updated" if changed else " unchanged", f"({seconds[-1]:.1f} s)")
         except RefreshError as error:
             print(f" FAILED, and left as it was\n{error}")
             failures += 1
+    if len(seconds) > 1:
+        print(f"Median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s.")
     return 1 if failures else 0
 
 

@@ -1,17 +1,13 @@
 """The forkserver imports this once, so that each rank starts with the slow imports done."""
 
+import contextlib
 import gc
 import importlib
 
 gc.disable()  # a quarter of the time would go on collecting nothing
-for module in (
-    "torch._dynamo",  # or each rank's first optimizer takes over a second
-    "pitfalls.ranks.worker",
-    "pitfalls.virtual.activation",
-    "pitfalls.virtual.autograd",
-    "pitfalls.virtual.legacy",
-    "pitfalls.virtual.runtime",
-):
-    importlib.import_module(module)
+importlib.import_module("torch._dynamo")  # or each rank's first optimizer takes over a second
+importlib.import_module("pitfalls.ranks.worker")
+with contextlib.suppress(Exception):  # on a torch that virtual GPUs do not fit, launch must still work
+    importlib.import_module("pitfalls.virtual.activation").prepare_for_forks()
 gc.freeze()  # a rank's collector would otherwise touch, and so copy, all this memory
 gc.enable()

@@ -5,13 +5,15 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import _GeneratorContextManager, contextmanager
+from types import ModuleType
+from typing import Any
 
 import torch
 
 from pitfalls import startup
 from pitfalls.virtual.generators import default_generators
 from pitfalls.virtual.machine import machine
-from pitfalls.virtual.patches import MissingHook, Patches
+from pitfalls.virtual.patches import MissingHook, Patches, survey
 
 TESTED_TORCH = ("2.11", "2.13", "2.14")
 
@@ -49,17 +51,29 @@ def activate(count: int, *, obey_visibility: bool = False) -> None:
         raise
 
 
-def _install(count: int, obey_visibility: bool) -> None:
-    parts = [importlib.import_module(f"pitfalls.virtual.{name}") for name in _PARTS]
+def _parts() -> list[ModuleType]:
+    return [importlib.import_module(f"pitfalls.virtual.{name}") for name in _PARTS]
 
+
+def _replacements() -> list[tuple[Any, Any]]:
+    return [pair for part in _parts() for pair in getattr(part, "REPLACEMENTS", ())]
+
+
+def prepare_for_forks() -> None:
+    """Does once, in the forkserver, what each rank's `activate` would repeat."""
+    survey(original for original, _ in _replacements())
+
+
+def _install(count: int, obey_visibility: bool) -> None:
+    replacements = _replacements()
     changes = startup.passing_on(startup.VIRTUAL_GPUS, str(count))
     if not obey_visibility and "CUDA_VISIBLE_DEVICES" in os.environ:
         changes[startup.IGNORED_VISIBILITY] = os.environ["CUDA_VISIBLE_DEVICES"]  # it is about the real GPUs
     _patches.enter_context(startup.environment(changes))
     machine.reset(count)
     _patches.callback(machine.reset, 0)
-    _patches.replace_everywhere([pair for part in parts for pair in getattr(part, "REPLACEMENTS", ())])
-    for part in parts:
+    _patches.replace_everywhere(replacements)
+    for part in _parts():
         part.install(_patches)
 
 

@@ -91,7 +91,7 @@ def _blind_to_our_mode(check: Callable[..., bool]) -> Callable[..., bool]:
     return has_torch_function
 
 
-_CHECKS = [
+REPLACEMENTS = [
     (check, _blind_to_our_mode(check))
     for check in (
         torch.overrides.has_torch_function,
@@ -108,8 +108,7 @@ def _above_our_mode(original: Callable[..., Any], *args: Any) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.replace_everywhere(_CHECKS)
-    for _, check in _CHECKS:
+    for _, check in REPLACEMENTS:
         _builtins._register_builtin(check, "aten::has_torch_function")  # for TorchScript
         patches.callback(_builtins._get_builtin_table().pop, id(check))
     patches.wrap(DeviceContext, "__enter__", _above_our_mode)

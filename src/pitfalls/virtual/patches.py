@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from pitfalls.frames import hidden
 
 _ABSENT = object()
+_surveyed: set[str] = set()  # see `survey`
 
 
 class MissingHook(RuntimeError):
@@ -58,16 +59,31 @@ class Patches(ExitStack):
 
     def replace_everywhere(self, pairs: list[tuple[Any, Any]]) -> None:
         """Also reaches names bound by `from torch import ...`, before the patch or while it lasts."""
-        _rebind({id(old): new for old, new in pairs})
+        _rebind({id(old): new for old, new in pairs}, skip=_surveyed)
+        _surveyed.clear()  # from here on, the reader's code can bind anything
         self.callback(_rebind, {id(new): old for old, new in pairs})
 
 
-def _rebind(replacements: dict[int, Any]) -> None:
+def survey(originals: Iterable[Any]) -> None:
+    """In a forkserver: notes the modules that bind none of these, for the first `replace_everywhere` to skip.
+
+    Reading them in a fork would copy their memory, which costs more than the rest of a launch.
+    """
+    wanted = set(map(id, originals))
+    _surveyed.update(name for name, names in _namespaces() if wanted.isdisjoint(map(id, names.values())))
+    _surveyed.discard("__main__")  # a rank gets its own
+
+
+def _namespaces(skip: Container[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, module in list(sys.modules.items()):
         # These keep the originals, for us and for C++.
-        if name == "torch._C" or name.startswith("pitfalls.") or not issubclass(type(module), ModuleType):
-            continue
-        namespace = object.__getattribute__(module, "__dict__")  # does not wake a lazy module
+        keeps_originals = name == "torch._C" or name.startswith("pitfalls.")
+        if name not in skip and not keeps_originals and issubclass(type(module), ModuleType):
+            yield name, object.__getattribute__(module, "__dict__")  # does not wake a lazy module
+
+
+def _rebind(replacements: dict[int, Any], skip: Container[str] = ()) -> None:
+    for _, namespace in _namespaces(skip):
         if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
             for key, value in list(namespace.items()):
                 if id(value) in replacements:
