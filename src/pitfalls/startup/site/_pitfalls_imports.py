@@ -27,7 +27,8 @@ class AfterImport:
         if name != self.name:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        finders = [finder for finder in later if hasattr(finder, "find_spec")]  # old import hooks have none
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec is None:
             return None
         execute = spec.loader.exec_module
