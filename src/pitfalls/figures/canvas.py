@@ -36,6 +36,13 @@ class Row:
     mark: str = ""  # "fault" or "notice". A fault also gets a cross, so that it is not told by colour alone
 
 
+def abridged(rows: list[Row], limit: int) -> list[Row]:
+    """If there are too many: `limit` of them, the marked ones first, and a count of the rest."""
+    if len(rows) <= limit:
+        return rows
+    return [*sorted(rows, key=lambda row: not row.mark)[:limit], Row(f"and {len(rows) - limit} more")]
+
+
 @dataclass(frozen=True)
 class Card:
     title: str

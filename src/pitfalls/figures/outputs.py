@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pitfalls.figures.canvas import FAULT, NEUTRAL, WIDTH, Canvas, Card, Row, colours
+from pitfalls.figures.canvas import FAULT, NEUTRAL, WIDTH, Canvas, Card, Row, abridged, colours
 from pitfalls.probe.records import Output, ParallelCall, Record
 
 MAX_REPLICAS, MAX_ROWS = 3, 6
@@ -34,9 +34,7 @@ def _rows(outputs: dict[str, Output], call: ParallelCall, only: Collection[str] 
             obstacle = _obstacle(name, output, call) if call.error else ""
             values = output.values and f"= {output.values}"
             rows.append(Row(name, output.text, obstacle or values, "fault" * bool(obstacle)))
-    if len(rows) <= MAX_ROWS:
-        return rows
-    return [*sorted(rows, key=lambda row: not row.mark)[:MAX_ROWS], Row(f"and {len(rows) - MAX_ROWS} more")]
+    return abridged(rows, MAX_ROWS)
 
 
 def draw(canvas: Canvas, record: Record, only: Collection[str] | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import torch
 
-from pitfalls.figures.canvas import GAP, NEUTRAL, WIDTH, Canvas, Card, Row, colours
+from pitfalls.figures.canvas import GAP, NEUTRAL, WIDTH, Canvas, Card, Row, abridged, colours
 from pitfalls.probe.records import Cargo, Record, Transfer
 from pitfalls.virtual import nccl
 
@@ -24,14 +24,9 @@ def draw(canvas: Canvas, record: Record, only: Collection[str] | None) -> None:
     top, side = 0.0, _GPU_WIDTH + _ARROW
     for transfer in record.transfers[:MAX_TRANSFERS]:
         rows = [_row(cargo, transfer) for cargo in transfer.cargo if only is None or cargo.name in only]
-        if len(rows) > MAX_ROWS:
-            rows = [
-                *sorted(rows, key=lambda row: not row.mark)[:MAX_ROWS],
-                Row(f"and {len(rows) - MAX_ROWS} more"),
-            ]
         outward = transfer.kind == "broadcast"
         title = "forward: broadcast" if outward else "backward: reduce (the gradients)"
-        (box,) = canvas.cards(top, [Card(title, NEUTRAL, rows)], side, WIDTH - 2 * side)
+        (box,) = canvas.cards(top, [Card(title, NEUTRAL, abridged(rows, MAX_ROWS))], side, WIDTH - 2 * side)
         y = box.top + box.height / 2
         home, other = transfer.devices[0], transfer.devices[-1]
         for device, left in ((home, 0.0), (other, WIDTH - _GPU_WIDTH)):
