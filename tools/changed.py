@@ -32,7 +32,7 @@ class _Rule:
 # The first that matches counts. What is not here, such as `virtual` or `jobs`, is under everything.
 _RULES = (
     _Rule(("notebooks/*.ipynb", "src/pitfalls/catalogue/*.toml"), folders=("catalogue", "lookup")),
-    _Rule(("tests/*/*", "LICENSE")),
+    _Rule(("tests/*/*", "LICENSE")),  # a file in `tests/chapters` runs its chapter, by name
     _Rule(("benchmarks/*",), r"\bbenchmarks\b"),
     _Rule(
         ("book/*", "_toc.yml", "_config.yml", "*.md", "verification/*"),

@@ -1,6 +1,7 @@
-"""Makes plain `pytest --nbval notebooks` strict, and adds two tests to each notebook.
+"""Makes plain `pytest --nbval notebooks` strict, and adds tests to each notebook.
 
-The first applies `notebook_rules`. The last runs the exercise's solution through its check.
+The first applies `notebook_rules`. After the cells come the answers to the exercise, with the solution last,
+and the pastes of "In short": see `tools.readers`.
 """
 
 import os
@@ -16,6 +17,7 @@ from nbval.plugin import IPyNbCell, IPyNbFile
 from pitfalls.catalogue import chapters
 from pitfalls.exercises import RIGHT
 from tools import notebook_rules, notebooks, outputs, verification
+from tools.readers import items, rules, trials
 from tools.recorder import Recorder
 
 _REAL_GPUS = pytest.StashKey[int]()
@@ -85,14 +87,20 @@ class Notebook(IPyNbFile):
             yield kind.from_parent(
                 self, name=cell.name, cell_num=cell.cell_num, cell=cell.cell, options=cell.options
             )
+        to_try = trials.trials_of(self.path)
+        yield from items.answers(self, to_try)
         if notebooks.code_cells(self.nb, "exercise"):
             options = {"skip": False, "check": True, "check_exception": False}
             yield Solution.from_parent(self, name="solution", cell_num=len(cells), cell=None, options=options)
+        yield from items.pastes(self, to_try)
 
 
 class Rules(pytest.Item):
     def runtest(self) -> None:
-        problems = list(notebook_rules.problems(notebooks.read(self.path), chapters().get(self.path.stem)))
+        notebook, chapter = notebooks.read(self.path), chapters().get(self.path.stem)
+        problems = list(notebook_rules.problems(notebook, chapter))
+        if chapter and self.path.parent.name == chapter.part:
+            problems += rules.problems(notebook, trials.trials_of(self.path), bool(chapter.kinds))
         if problems:
             pytest.fail("\n".join(problems), pytrace=False)
 

@@ -2,10 +2,10 @@
 
 import ast
 import html
-import io
 import re
-import tokenize
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from book_outputs import cells, tags
@@ -14,6 +14,10 @@ from pygments.lexer import RegexLexer, bygroups, using
 from pygments.lexers.python import PythonLexer
 from pygments.token import Keyword, Text
 from sphinx.application import Sphinx
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from tools import proofs
 
 _MAGIC = "%%run_script"
 _MOST_NAMES = 5
@@ -31,25 +35,13 @@ class Fold:
     label: str  # names are between backticks
 
 
-def _called(node: ast.AST) -> str:
-    call = node.value if isinstance(node, ast.Expr) else None
-    return ast.unparse(call.func) if isinstance(call, ast.Call) else ""
-
-
-def _is_assertion(node: ast.AST) -> bool:
-    """`assert_in_sync` is not one: readers are meant to use it."""
-    return isinstance(node, ast.Assert) or bool(
-        re.search(r"testing\.assert_\w+$|^assert_close$", _called(node))
-    )
-
-
 def _setup_label(statements: list[ast.stmt], is_script: bool) -> str:
     """Names what later cells may use, functions and classes first. Some cells only make their output."""
     if is_script:
         return "Setup: the script behind this output"
     has_imports = any(isinstance(each, ast.Import | ast.ImportFrom) for each in statements)
     names = [each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)]
-    calls = {_called(node) for each in statements for node in ast.walk(each)}
+    calls = {proofs.called(node) for each in statements for node in ast.walk(each)}
     if calls & {"draw", "print"} and not (names or has_imports):
         return f"Setup: the code behind this {'figure' if 'draw' in calls else 'output'}"
     names += [
@@ -67,46 +59,15 @@ def _setup_label(statements: list[ast.stmt], is_script: bool) -> str:
     return f"Setup: {'; '.join(contents)}" if contents else "Setup code"
 
 
-def _proof_comment(code: str, statements: list[ast.stmt]) -> int | None:
-    """The index of the first line that starts with `# Proof`, outside all statements and strings."""
-    for token in tokenize.generate_tokens(io.StringIO(code).readline):
-        line, column = token.start
-        is_inside = any(each.lineno <= line <= (each.end_lineno or 0) for each in statements)
-        if (
-            token.type == tokenize.COMMENT
-            and token.string.startswith("# Proof")
-            and not (column or is_inside)
-        ):
-            return line - 1
-    return None
-
-
-def _last_assertions(lines: list[str], statements: list[ast.stmt]) -> int | None:
-    """The index of the line where the closing assertions start, with the comments above them."""
-    kept = list(statements)
-    while kept and _is_assertion(kept[-1]) and kept[-1].col_offset == 0:
-        kept.pop()
-    if len(kept) == len(statements):
-        return None
-    start, floor = statements[len(kept)].lineno - 1, (kept[-1].end_lineno or 0) if kept else 0
-    while start > floor and lines[start - 1].startswith("#"):
-        start -= 1
-    return start
-
-
 def fold(source: str, cell_tags: list[str], error: str = "") -> Fold | None:
     """`error` is the cell's traceback. An assertion that fails is the cell's point, so it stays in sight."""
-    code = re.sub(rf"\A{_MAGIC}.*", "pass", source)
-    lines, statements = source.split("\n"), ast.parse(code).body
+    lines, statements = source.split("\n"), proofs.parse(source).body
     if "setup" in cell_tags:
         return Fold("", source, _setup_label(statements, source.startswith(_MAGIC)))
-    start = _proof_comment(code, statements)
-    if start is None and "AssertionError" not in error:
-        start = _last_assertions(lines, statements)
-    if start is None:
+    if (start := proofs.start(source, error)) is None:
         return None
     proof = [node for each in statements if each.lineno > start for node in ast.walk(each)]
-    count = sum(map(_is_assertion, proof))
+    count = sum(map(proofs.is_assertion, proof))
     label = f"Proof: {count} assertion{'' if count == 1 else 's'}" if count else "Proof"
     if lines[start].startswith("# Proof"):  # its first sentence, if that says more
         comment = re.match(r"(?:#.*\n)+", "\n".join([*lines[start:], ""]))

@@ -22,6 +22,7 @@ _SYMPTOMS = {
     "hang": ("It hangs", "it-hangs"),
     "silent": ("The numbers are wrong", "the-numbers-are-wrong"),
     "memory": ("It runs out of memory", "it-runs-out-of-memory"),
+    "slow": ("It is slow", "it-is-slow"),
 }
 
 # Each tool, with how prose or code names it.

@@ -25,7 +25,7 @@ def test_an_entry_is_complete(chapter):
         assert chapter.summary and not chapter.kinds
     else:
         assert chapter.symptom and chapter.cause and chapter.fix
-        assert chapter.kinds and set(chapter.kinds) <= {"error", "hang", "silent", "memory"}
+        assert chapter.kinds and set(chapter.kinds) <= {"error", "hang", "silent", "memory", "slow"}
 
 
 def test_the_catalogue_does_not_import_torch(python):

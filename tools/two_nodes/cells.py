@@ -3,7 +3,6 @@
 `python -m tools.two_nodes.cells NOTEBOOK` prints its result, and exits with status 1 if a fixed cell fails.
 """
 
-import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +12,7 @@ from unittest import mock
 from pitfalls.jobs import forkserver, machines
 from tools import notebooks
 from tools.cell_runner import execute, report
+from tools.two_nodes.layout import node_count, without_hidden_gpus
 
 
 def _run_spread(source: str, name: str, namespace: dict[str, Any]) -> tuple[list[Any], int]:
@@ -20,14 +20,11 @@ def _run_spread(source: str, name: str, namespace: dict[str, Any]) -> tuple[list
     counts = []
 
     def count(world_size: int, wanted: int) -> int:
-        """Nodes are equal in size, so an odd number of ranks gets a node each."""
-        counts.append(wanted if wanted > 1 else world_size if world_size % 2 else 2)
+        counts.append(node_count(world_size, wanted))
         return counts[-1]
 
-    # A script with hidden GPUs always runs as one node. Virtual ones need no hiding.
-    source = re.sub(r"\A(%%run_script(?=.*--nproc).*) --cpu", r"\1", source)
     with mock.patch.object(machines, "count", count):
-        outputs = execute(source, name, namespace)
+        outputs = execute(without_hidden_gpus(source), name, namespace)
     return outputs, sum(nodes > 1 for nodes in counts)
 
 

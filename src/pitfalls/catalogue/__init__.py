@@ -13,7 +13,11 @@ class Chapter:
     part: str
     title: str
     summary: str = ""  # foundations have this, and pitfalls the rest
-    kinds: list[str] = field(default_factory=list)  # of "error", "hang", "silent" and "memory"
+    # Of "error", "hang", "silent", "memory" and "slow". The main symptom is first.
+    kinds: list[str] = field(default_factory=list)
+    # For the chapter list: with which tools a reader can meet this, and which ones prevent it by default.
+    affects: list[str] = field(default_factory=list)
+    handled_by: list[str] = field(default_factory=list)
     symptom: str = ""
     cause: str = ""
     fix: str = ""
