@@ -16,7 +16,8 @@ from tools.two_nodes.layout import without_hidden_gpus
 # A trial that fails in one of these ways has a typing error, and shows nothing.
 _SLIPS = re.compile(r"\b(NameError|SyntaxError|IndentationError|UnboundLocalError): ")
 _RESET = "%reset -f\n%xmode Plain\n__spec__ = None"  # multiprocessing reads that name, which `%reset` removes
-_LAYOUT = f"__import__('sys').path.append({str(ROOT)!r}); import tools.two_nodes.layout as _"
+_PATH = f"__import__('sys').path.append({str(ROOT)!r})"  # for the helpers in `tests/chapters`
+_LAYOUT = "import tools.two_nodes.layout as _"
 
 
 class _Trial(pytest.Item):
@@ -68,7 +69,7 @@ class Pasted(_Trial):
 
     def afresh(self, cells: list[str]) -> tuple[str, str | None]:
         """Without the notebook's names: the reader has only the program and the block."""
-        return self.run([_RESET, *cells])
+        return self.run([_RESET, _PATH, *cells])
 
     def runtest(self) -> None:
         cured = self.paste.cured(self.parent.nb)
