@@ -83,7 +83,7 @@ def report(tmp_path_factory):
     (folder / "here.py").write_text(
         f"import pathlib, tools.readers.trials as t\nt.FOLDER = pathlib.Path({str(folder.parent)!r})"
     )
-    options = "-p tools.nbval_plugin -p here --noconftest --color=no --nbval -v -k".split()
+    options = ["-p", "tools.nbval_plugin", "-p", "here", "--noconftest", "--color=no", "--nbval", "-v", "-k"]
     command = [sys.executable, "-m", "pytest", *options, "not rules and not solution", folder]
     environment = os.environ | {"PYTHONPATH": str(folder)}
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stdout
