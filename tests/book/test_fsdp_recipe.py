@@ -1,14 +1,13 @@
 """The code on the first screen of divergent-shards trains a model that fits on no GPU."""
 
 import os
-import re
 
 import pytest
 import torch
 from torch import nn
 
 from pitfalls import launch, virtual_gpus
-from tools import ROOT, notebooks
+from tools.readers.blocks import in_short
 
 BLOCKS, WIDTH = 32, 32
 CAPACITY = 0.9 * BLOCKS * WIDTH * WIDTH * 4  # bytes
@@ -41,14 +40,13 @@ def on_a_small_gpu(rank, recipe, path):
 
     torch.cuda.set_device(gpu := int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_per_process_memory_fraction(CAPACITY / torch.cuda.get_device_properties(gpu).total_memory)
-    names = {"torch": torch, "Net": Net, "fully_shard": fully_shard, "rank": rank, "path": path}
+    names = {"torch": torch, "Net": Net, "fully_shard": fully_shard, "dist": torch.distributed, "path": path}
     exec(recipe, names)
     return train(names["model"], "cuda")
 
 
 def test_the_recipe_trains_a_model_that_fits_on_no_gpu(tmp_path):
-    chapter = notebooks.read_plainly(ROOT / "notebooks/fsdp/divergent-shards.ipynb")
-    recipe = re.search(r"```python\n(.*?)```", chapter.cells[0].source, re.DOTALL)[1]
+    recipe = in_short("divergent-shards", "1") + "\n" + in_short("divergent-shards", "2")
     torch.manual_seed(0)
     torch.save((model := Net()).state_dict(), path := tmp_path / "pretrained.pt")
 
