@@ -57,7 +57,10 @@ def activate(count: int, ignored_visibility: str | None = None) -> None:
         _install(count, ignored_visibility)
     except BaseException as error:
         deactivate()
-        if isinstance(error, (AttributeError, ImportError)):
+        lacks_package = isinstance(error, ModuleNotFoundError) and not (error.name or "torch").startswith(
+            "torch"
+        )
+        if isinstance(error, (AttributeError, ImportError)) and not lacks_package:
             raise missing(f"a private hook ({error})") from error
         raise
 
