@@ -26,6 +26,7 @@ sphinx:
     book_start: book/_ext
     book_status: book/_ext
     book_steps: book/_ext
+    book_versions: book/_ext
   config:
     # The book's repository on GitHub, as https://github.com/OWNER/NAME. The publishing workflow fills it in.
     book_repository: ""
@@ -52,13 +53,14 @@ sphinx:
       - book_start
       - book_status
       - book_steps
+      - book_versions
     language: en
     smartquotes: false # titles and prose quote error messages, which must match what a reader pastes
     myst_heading_anchors: 3
     nb_merge_streams: true
     html_static_path: [book/_static]
     html_css_files: [book.css]
-    html_js_files: [book.js]
+    html_js_files: [book.js, download.js]
     html_context: {default_mode: auto} # the theme logs an error without one
     html_copy_source: false
     copybutton_selector: "div:not(.output) > div.highlight > pre"

@@ -1,9 +1,10 @@
 """Opens the notebooks in JupyterLab, on a table of contents: `python -m tools.lab [JupyterLab's options]`.
 
 JupyterLab cannot show the book's pages as they are written, with Sphinx's directives in them. So it is given
-a folder with plain Markdown copies of those, and a link to the real notebooks.
+a folder with plain Markdown copies of those. The notebooks are copies too, as JupyterLab saves what it opens.
 """
 
+import hashlib
 import json
 import os
 import posixpath
@@ -13,10 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import yaml
 
 from pitfalls.catalogue import chapters
-from tools import ROOT
+from tools import ROOT, copies, links, notebooks
 
 FOLDER = ROOT / "build/lab"
 
@@ -24,7 +26,8 @@ _OPENING = """\
 # PyTorch Parallel Pitfalls
 
 Open a chapter, and choose *Run > Run All Cells*. Some cells are meant to fail. To look up an error, run
-`pitfalls explain train.log` in a terminal. The notebooks are your clone's own. The other pages are copies.
+`pitfalls explain train.log` in a terminal. These files are copies, in `build/lab`.
+A notebook that you edit is kept.
 """
 _ONLY_ON_THE_SITE = "*This part is only on the site, which `make book` builds.*"
 _SETTINGS = {"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Markdown Preview"}}}
@@ -61,8 +64,10 @@ def _generators() -> dict[str, Callable[..., str]]:
     import book_catalogue
     import book_reference
     import book_status
+    import book_versions
 
-    return book_catalogue.DIRECTIVES | book_reference.DIRECTIVES | book_status.DIRECTIVES
+    modules = (book_catalogue, book_reference, book_status, book_versions)
+    return {name: generator for module in modules for name, generator in module.DIRECTIVES.items()}
 
 
 def _plain(page: Path, generators: dict[str, Callable[..., str]]) -> str:
@@ -81,7 +86,52 @@ def _plain(page: Path, generators: dict[str, Callable[..., str]]) -> str:
 
     text = _DIRECTIVE.sub(expand, page.read_text(encoding="utf-8"))
     text = re.sub(r"\{term\}`([^`<]+?)(?: <[^`]+>)?`", r"*\1*", text)
-    return re.sub(r"(?m)^(:::.*|:class:.*|\([\w-]+\)=)\n?", "", text)
+    text = re.sub(r"(?m)^\(([\w-]+)\)=$", lambda target: copies.anchor(target[1]) + "\n", text)
+    (text,) = copies.with_anchors([re.sub(r"(?m)^(:::.*|:class:.*)\n?", "", text)])
+    return _relinked(text, page)
+
+
+def _relinked(markdown: str, path: Path) -> str:
+    """Links to sections, in the form that JupyterLab follows.
+
+    It looks for a bare `#the-fix` in every open tab. In a notebook that it is still drawing, it finds no
+    anchor, but only its own id for a heading, and that only if a URL need not escape it.
+    """
+
+    def relink(link: re.Match[str]) -> str:
+        file, place = link[1] or path.name, link[2]
+        if file.endswith(".ipynb"):
+            headings = copies.headings(links.prose_of(os.path.normpath(path.parent / file)))
+            title = next((text for slug, text, _ in headings if slug == place), "")
+            if title.isascii() and re.fullmatch(r'[^"<>]+', title):
+                return f"](<{file}#heading={title.replace(' ', '-')}>)"
+        return f"]({file}#{place})"
+
+    return re.sub(r"\]\(([\w./-]*)#([\w-]+)\)", relink, markdown)
+
+
+def _digest(notebook: Any) -> str:
+    return hashlib.sha256(json.dumps([cell.source for cell in notebook.cells]).encode()).hexdigest()
+
+
+def _copy_notebook(source: Path, target: Path) -> None:
+    """Running or saving a copy is no edit: only its cells' text counts."""
+    notebook = copies.readable(notebooks.read(source))
+    for cell in notebooks.markdown_cells(notebook):
+        cell.source = _relinked(cell.source, source)
+    notebook.metadata["copied_cells"] = _digest(notebook)
+    if target.exists():
+        try:
+            old = notebooks.read_plainly(target)
+            copied, is_edited = old.metadata["copied_cells"], _digest(old) != old.metadata["copied_cells"]
+        except (ValueError, KeyError):  # not a file of ours
+            copied, is_edited = None, True
+        if is_edited:
+            if copied != notebook.metadata["copied_cells"]:
+                print(f"Kept your edits in {target}. Delete it to get the book's newer version.")
+            return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(notebook, target)
 
 
 def prepare(folder: Path) -> None:
@@ -94,7 +144,11 @@ def prepare(folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         relative = text.replace("](/", "](" + "../" * (len(name.parts) - 1))
         (folder / name).write_text(relative, encoding="utf-8")
-    for shared in ("notebooks", "book/_static", "book/examples"):
+    if (folder / "notebooks").is_symlink():  # or the copies would overwrite the sources
+        (folder / "notebooks").unlink()
+    for path in notebooks.paths():
+        _copy_notebook(path, folder / path.relative_to(ROOT))
+    for shared in ("book/_static", "book/examples"):
         (folder / shared).unlink(missing_ok=True)
         (folder / shared).symlink_to(ROOT / shared)
     (folder / ".settings").mkdir(exist_ok=True)
@@ -107,6 +161,7 @@ def command(folder: Path) -> list[str]:
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.app_settings_dir={folder / '.settings'}",
         "--LabApp.default_url=/lab/tree/Contents.md",
+        "--allow-root",  # most GPU containers have no other user
     ]
 
 

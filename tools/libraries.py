@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import re
+from collections.abc import Collection
 from typing import Any
 
 from tools import ROOT, notebooks
@@ -11,6 +12,9 @@ HEADING = "# For the chapters about these libraries"
 
 # What a library imports only when it trains, and so does not declare.
 _ALSO_NEEDS = {"transformers": {"accelerate"}}
+
+# As prose spells them, where that differs.
+_NAMES = {name.lower(): name for name in ("Transformers", "Accelerate", "PEFT", "Lightning", "DeepSpeed")}
 
 
 def pins() -> dict[str, str]:
@@ -32,6 +36,26 @@ def needed(notebook: Any) -> dict[str, str]:
     names = imported(notebook)
     names = names.union(*(_ALSO_NEEDS.get(name, ()) for name in names))
     return {name: pin for name, pin in pins().items() if name in names}
+
+
+def versions(names: Collection[str]) -> list[str]:
+    return [f"{_NAMES.get(name, name)} {pin}" for name, pin in pins().items() if name in names]
+
+
+def spoken_of(notebook: Any) -> tuple[str, list[str]]:
+    """The heading of a chapter's section on frameworks, and the versions of those that it names.
+
+    The heading is empty if the chapter runs a framework, as the versions then hold for all of it.
+    """
+    heading, names = "", set(needed(notebook))
+    for title, body in re.findall(r"(?ms)^## (With [^\n]*)\n(.*?)(?=^## |\Z)", notebooks.prose(notebook)):
+        text = f"{title} {body}".replace("Trainer", "Transformers")
+        named = {name for name, spelling in _NAMES.items() if spelling in text}
+        if needed(notebook):
+            names |= named
+        elif named and not heading:
+            heading, names = title, named
+    return heading, versions(names)
 
 
 def missing(notebook: Any) -> list[str]:

@@ -44,6 +44,14 @@ def code_cells(notebook: Any, tag: str | None = None) -> list[Any]:
     return [cell for cell in notebook.cells if cell.cell_type == "code" and tag in (None, *tags(cell))]
 
 
+def markdown_cells(notebook: Any) -> list[Any]:
+    return [cell for cell in notebook.cells if cell.cell_type == "markdown"]
+
+
+def prose(notebook: Any) -> str:
+    return "\n".join(cell.source for cell in markdown_cells(notebook))
+
+
 def error_of(outputs: list[Any]) -> str | None:
     errors = [
         f"{output['ename']}: {output['evalue']}" for output in outputs if output["output_type"] == "error"
@@ -58,8 +66,7 @@ def printed(outputs: list[Any]) -> str:
 def solved_exercise(notebook: Any) -> str:
     """The exercise cell with the diff from the Solution dropdown applied. A line "@@" separates hunks."""
     (exercise,) = code_cells(notebook, "exercise")
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    diff = re.search(r"<summary>Solution</summary>.*?```diff\n(.*?)\n```", prose, re.DOTALL)
+    diff = re.search(r"<summary>Solution</summary>.*?```diff\n(.*?)\n```", prose(notebook), re.DOTALL)
     if diff is None:
         raise ValueError("there is no Solution dropdown with a diff in it")
     source = f"\n{exercise.source}\n"

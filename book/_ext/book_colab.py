@@ -1,7 +1,6 @@
 """Writes each chapter's stand-alone copy, and links to it from the chapter's page."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from tools import colab, notebooks
 from tools.one_gpu import notebook as one_gpu
 
 _ONE_GPU = "colab/one-gpu.ipynb"
-_SHARED = "colab/shared.js"  # how every chapter's copy begins: the library, which is most of it
+_SHARED = "colab/shared.js"  # the setup cell, which is most of every chapter's copy
 
 
 def _address(app: Sphinx) -> colab.Address | None:
@@ -27,7 +26,7 @@ def _address(app: Sphinx) -> colab.Address | None:
 
 def _links(app: Sphinx, copy: str) -> nodes.paragraph:
     line, root = nodes.paragraph(classes=["chapter-actions"]), "../" * app.env.docname.count("/")
-    parts = [f"{copy}.js"] if copy == _ONE_GPU else [_SHARED, f"{copy}.js"]
+    parts = [f"{copy}.js"] if copy == _ONE_GPU else [f"{copy}.js", _SHARED]
     attributes = f'href="{root}{copy}" download data-parts="{" ".join(root + part for part in parts)}"'
     if address := _address(app):
         line += nodes.reference(text="Open in Colab", refuri=address.in_colab(copy))
@@ -53,27 +52,28 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", newline="\n")
 
 
-def _write_part(path: Path, text: str) -> None:
-    """For book.js, which joins the parts and saves them when the site is opened from file://."""
-    _write(path, f"document.currentScript.filePart = {json.dumps(text)};\n")
+def _write_part(path: Path, part: object) -> None:
+    """For download.js. A script, because a page opened from file:// may not fetch JSON."""
+    _write(path, f"document.currentScript.filePart = {json.dumps(part)};\n")
 
 
 def _write_copies(app: Sphinx, error: Exception | None) -> None:
     if error is not None:
         return
     address, site = _address(app), Path(app.outdir)
-    setup_cell, copies = colab.setup_cell(address), {}
+    setup_cell, copies = colab.setup_cell(address), {_ONE_GPU: one_gpu.build()}
     for chapter in chapters().values():
         if chapter.page in app.env.found_docs:
             notebook = notebooks.read(Path(app.srcdir, f"{chapter.page}.ipynb"))
             copy = colab.standalone(notebook, chapter.page, setup_cell, address)
-            copies[f"colab/{chapter.part}/{chapter.id}.ipynb"] = nbformat.writes(copy) + "\n"
-    shared = os.path.commonprefix(list(copies.values()))  # noqa: RUF071 (texts, not paths)
-    _write_part(site / _SHARED, shared)
-    copies[_ONE_GPU] = nbformat.writes(one_gpu.build()) + "\n"
-    for name, text in copies.items():
-        _write(site / name, text)
-        _write_part(site / f"{name}.js", text if name == _ONE_GPU else text.removeprefix(shared))
+            copies[f"colab/{chapter.part}/{chapter.id}.ipynb"] = copy
+    _write_part(site / _SHARED, setup_cell.splitlines(keepends=True))
+    for name, copy in copies.items():
+        _write(site / name, text := nbformat.writes(copy) + "\n")
+        stored = json.loads(text)
+        if name != _ONE_GPU:
+            next(cell for cell in stored["cells"] if cell["id"] == "setup")["source"] = []
+        _write_part(site / f"{name}.js", stored)
 
 
 def setup(app: Sphinx) -> dict[str, Any]:

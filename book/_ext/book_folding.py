@@ -17,10 +17,9 @@ from sphinx.application import Sphinx
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from tools import proofs
+from tools import copies, proofs
 
 _MAGIC = "%%run_script"
-_MOST_NAMES = 5
 
 
 class _ScriptLexer(RegexLexer):
@@ -35,35 +34,11 @@ class Fold:
     label: str  # names are between backticks
 
 
-def _setup_label(statements: list[ast.stmt], is_script: bool) -> str:
-    """Names what later cells may use, functions and classes first. Some cells only make their output."""
-    if is_script:
-        return "Setup: the script behind this output"
-    has_imports = any(isinstance(each, ast.Import | ast.ImportFrom) for each in statements)
-    names = [each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)]
-    calls = {proofs.called(node) for each in statements for node in ast.walk(each)}
-    if calls & {"draw", "print"} and not (names or has_imports):
-        return f"Setup: the code behind this {'figure' if 'draw' in calls else 'output'}"
-    names += [
-        node.id
-        for each in statements
-        if isinstance(each, ast.Assign)
-        for target in each.targets
-        for node in ast.walk(target)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
-    names = [f"`{name}`" for name in dict.fromkeys(names) if not name.startswith("_")]
-    contents = ["imports"] if has_imports else []
-    if names:
-        contents.append(f"defines {', '.join(names[:_MOST_NAMES])}{', …' if names[_MOST_NAMES:] else ''}")
-    return f"Setup: {'; '.join(contents)}" if contents else "Setup code"
-
-
 def fold(source: str, cell_tags: list[str], error: str = "") -> Fold | None:
     """`error` is the cell's traceback. An assertion that fails is the cell's point, so it stays in sight."""
     lines, statements = source.split("\n"), proofs.parse(source).body
     if "setup" in cell_tags:
-        return Fold("", source, _setup_label(statements, source.startswith(_MAGIC)))
+        return Fold("", source, copies.setup_label(source))
     if (start := proofs.start(source, error)) is None:
         return None
     proof = [node for each in statements if each.lineno > start for node in ast.walk(each)]

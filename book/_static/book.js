@@ -15,6 +15,15 @@ addEventListener("DOMContentLoaded", () => {
     if (indent) line.style.setProperty("--indent", `${Math.min(indent, 16)}ch`);
   }
 
+  // In a table, an id or an option stays on one line, and a long expression may break between its names.
+  for (const word of document.querySelectorAll("article table :is(a, span.pre)")) {
+    const text = word.textContent;
+    if (/^[\w.]*(-+[\w.]+)+\W?$/.test(text)) word.classList.add("whole");
+    else if (word.matches("span") && text.length > 20) {
+      word.replaceChildren(...text.split(/(?<=[=(/])|(?=\.[A-Za-z_])/).flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
+    }
+  }
+
   // On a phone the contents are in a drawer, which would go on covering the section that was chosen.
   for (const drawer of document.querySelectorAll("dialog[id$='-sidebar-modal']")) {
     drawer.addEventListener("click", (event) => event.target.closest("a[href]") && drawer.close(), true);
@@ -27,23 +36,3 @@ addEventListener(
   (event) => event.target.closest?.(".solution .copybtn")?.setAttribute("data-clipboard-target", "#solved-cell"),
   true,
 );
-
-// From file://, a browser ignores `download` and may not fetch. It may load scripts, so the file comes in those.
-addEventListener("click", async (event) => {
-  const link = event.target.closest?.("a[data-parts]");
-  if (!link || location.protocol !== "file:") return;
-  event.preventDefault();
-  const load = (src) =>
-    new Promise((resolve, reject) => {
-      const script = Object.assign(document.createElement("script"), { src, onerror: reject });
-      script.onload = () => resolve(script.filePart);
-      document.head.append(script);
-    });
-  try {
-    const parts = await Promise.all(link.dataset.parts.split(" ").map(load));
-    const href = URL.createObjectURL(new Blob(parts, { type: "application/x-ipynb+json" }));
-    Object.assign(document.createElement("a"), { href, download: link.pathname.split("/").pop() }).click();
-  } catch {
-    location.href = link.href;
-  }
-});

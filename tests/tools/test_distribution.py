@@ -1,20 +1,25 @@
-"""The library and the notebooks, away from the checkout: a wheel, a git install and the Colab copies.
+"""The library and the notebooks, away from the checkout: a wheel, a download and the Colab copies.
 
 PITFALLS_COLAB_PYTHON names an interpreter with Colab's versions and without this package. Unset, the copies
 run on this interpreter, and the test checks that they use their own library.
 """
 
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
+from dataclasses import replace
+from pathlib import Path
 
 import nbformat
 import pytest
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
+from packaging.requirements import Requirement
 
 from tools import ROOT, colab, libraries, notebooks, verification
 from tools.one_gpu import notebook as one_gpu
@@ -26,10 +31,10 @@ PAGE = "notebooks/data-parallel/lost-write"
 OWN_LIBRARY = "import pitfalls; assert pitfalls.__file__.startswith(_folder)"
 
 
-def run_all(notebook, folder, environment=None, last=OWN_LIBRARY):
+def run_all(notebook, folder, environment=None, last=OWN_LIBRARY, python=None):
     """As a front end that knows no tags: it stops at the first cell whose reply is an error."""
     manager = KernelManager()
-    python = os.environ.get("PITFALLS_COLAB_PYTHON", sys.executable)
+    python = python or os.environ.get("PITFALLS_COLAB_PYTHON", sys.executable)
     manager._kernel_spec = KernelSpec(argv=[python, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
     manager.start_kernel(cwd=str(folder), env=os.environ | {"PITFALLS_GPUS": "virtual"} | (environment or {}))
     client, shown = manager.client(), []
@@ -63,17 +68,97 @@ def test_a_copy_shows_each_error_and_reaches_its_end(name, tmp_path):
     assert run_all(notebook, tmp_path, {"TMPDIR": str(tmp_path.parent)}) == intended_errors(name)
 
 
-def test_a_copy_installs_its_commit_once_the_address_is_known(tmp_path):
-    cells = notebooks.read(ROOT / f"{PAGE}.ipynb")
-    del cells.cells[cells.cells.index(notebooks.code_cells(cells, notebooks.RAISES)[0]) + 1 :]
-    notebook = colab.standalone(cells, PAGE, colab.setup_cell(ADDRESS), ADDRESS)
-    this_clone_as_github = {
-        "GIT_CONFIG_COUNT": "1",
-        "GIT_CONFIG_KEY_0": f"url.{ROOT.as_uri()}.insteadOf",
-        "GIT_CONFIG_VALUE_0": ADDRESS.repository,
-        "TMPDIR": str(tmp_path),
-    }
-    assert run_all(notebook, tmp_path, this_clone_as_github) == ["AttributeError"]
+def test_a_copy_downloads_its_commit_once_the_address_is_known(tmp_path, serve):
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+    archive = tmp_path / f"archive/{commit}.tar.gz"
+    archive.parent.mkdir()
+    subprocess.run(
+        ["git", "archive", f"--prefix=NAME-{commit}/", "-o", archive, commit], cwd=ROOT, check=True
+    )
+    as_github, environment = serve(tmp_path), {"TMPDIR": str(tmp_path), "no_proxy": "127.0.0.1"}
+    cell = colab.setup_cell(replace(ADDRESS, repository=as_github))
+    assert len(cell) < 6000 and run_all(notebook_of(cell), tmp_path, environment) == []
+    archive.unlink()
+    with pytest.raises(RuntimeError, match=r"Could not download the book's library from http.*404"):
+        run_all(notebook_of(cell), tmp_path, environment)
+
+
+def bare_python(folder, *names):
+    """An environment with links to these packages and what they require. It has no pip, like uv's."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    wanted, seen = list(names), set()
+    while wanted:
+        package = importlib.metadata.distribution(wanted.pop())
+        if package.name in seen or package.name in (
+            "psutil",
+            "cloudpickle",
+        ):  # older ipykernels need the first
+            continue
+        seen.add(package.name)
+        for top in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(package.locate_file(top))
+        required = map(Requirement, package.requires or [])
+        wanted += [each.name for each in required if not each.marker or each.marker.evaluate({"extra": ""})]
+    return str(folder / "bin/python")
+
+
+def wheel_again(name, folder):
+    package = importlib.metadata.distribution(name)
+    with zipfile.ZipFile(folder / f"{name}-{package.version}-py3-none-any.whl", "w") as wheel:
+        for path in package.files:
+            if path.parts[0] != ".." and path.suffix != ".pyc":
+                wheel.write(path.locate(), path)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    python = bare_python(tmp_path_factory.mktemp("bare") / "venv", "ipykernel", "torch", "matplotlib")
+    program = "import importlib.util as u, sys; print([name for name in sys.argv[1:] if u.find_spec(name)])"
+    command = [python, "-I", "-c", program, "torch", "psutil", "cloudpickle", "pitfalls", "pip"]
+    assert subprocess.check_output(command, text=True) == "['torch']\n"
+    return python
+
+
+def offline(folder):
+    return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder), "TMPDIR": str(folder), "PYTHONPATH": ""}
+
+
+@pytest.mark.parametrize(
+    "name, uses",
+    [
+        ("notebooks/ddp/mean-of-means", "launch("),
+        ("notebooks/shared-memory/stale-shared-gradients", "%%run_script"),
+    ],
+)
+def test_a_copy_runs_with_only_jupyter_torch_and_matplotlib(bare, tmp_path_factory, name, uses):
+    folder = tmp_path_factory.mktemp("w")  # short, as a socket's path must be
+    for package in ("psutil", "cloudpickle"):
+        wheel_again(package, folder)
+    notebook = colab.standalone(notebooks.read(ROOT / f"{name}.ipynb"), name, colab.setup_cell(None), None)
+    assert any(uses in cell.source for cell in notebooks.code_cells(notebook))
+    assert run_all(notebook, folder, offline(folder), python=bare) == intended_errors(name)
+    assert not list(Path(bare).parents[1].glob("lib/*/site-packages/psutil*"))
+
+
+def test_a_copy_that_cannot_install_says_what_it_lacks(bare, tmp_path):
+    with pytest.raises(RuntimeError, match="needs cloudpickle>=3, psutil>=5, which pip could not install"):
+        run_all(notebook_of(colab.setup_cell(None)), tmp_path, offline(tmp_path), python=bare)
+
+
+def test_a_copy_does_not_install_torch(tmp_path):
+    python = bare_python(tmp_path / "venv", "ipykernel")
+    write_wheel(tmp_path, "torch")
+    with pytest.raises(RuntimeError, match="Install torch in the environment of"):
+        run_all(notebook_of(colab.setup_cell(None)), tmp_path, offline(tmp_path), python=python)
+
+
+def test_the_library_does_not_blame_torch_for_a_package_that_is_lacking(bare):
+    command = [bare, "-c", "import pitfalls; pitfalls.use_gpus(2)"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "src"), "PITFALLS_GPUS": "virtual"}
+    errors = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert errors.endswith("ModuleNotFoundError: No module named 'psutil'\n"), errors
 
 
 def test_a_copy_stops_if_an_intended_error_does_not_come(tmp_path):
@@ -86,7 +171,8 @@ def test_a_copy_stops_if_an_intended_error_does_not_come(tmp_path):
 
 
 def notebook_of(*sources):
-    return nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+    cells = [nbformat.v4.new_markdown_cell("# Made up"), *map(nbformat.v4.new_code_cell, sources)]
+    return nbformat.v4.new_notebook(cells=cells)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +184,8 @@ def notebook_of(*sources):
     ],
 )
 def test_a_copy_asks_for_the_pinned_libraries_that_it_imports(source, names):
-    added = colab.standalone(notebook_of(source), PAGE, "", None).cells[1:-1]
-    asked = re.findall(r"'(\w+)==([\d.]+)'", "".join(cell.source for cell in added))
+    added = notebooks.code_cells(colab.standalone(notebook_of(source), PAGE, "", None))[1:-1]
+    asked = re.findall(r'"(\w+)==([\d.]+)"', "".join(cell.source for cell in added))
     assert asked == [(name, libraries.pins()[name]) for name in names]
     assert len(added) == bool(names)
 
@@ -119,26 +205,17 @@ def test_a_copy_installs_what_is_lacking_but_never_another_torch(tmp_path):
     write_wheel(tmp_path, "toy_helper")
     write_wheel(tmp_path, "toy_antique", "torch==1.0")
     write_wheel(tmp_path, "torch")
-    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "TMPDIR": str(tmp_path)}
     only_these = """
 import toy_trainer, toy_helper
-assert toy_trainer.__file__.startswith(_folder) and _lacking == ["toy_trainer==1.0", "toy_helper==1.0"]
+added = glob.glob("*.py", root_dir=os.path.dirname(toy_trainer.__file__))
+assert sorted(added) == ["toy_helper.py", "toy_trainer.py"]
 subprocess.run([sys.executable, "-c", "import toy_trainer"], check=True)"""
 
     notebook = notebook_of(colab.setup_cell(None), colab.libraries_cell({"toy_trainer": "1.0"}))
-    assert run_all(notebook, tmp_path, offline, last=only_these) == []
+    assert run_all(notebook, tmp_path, offline(tmp_path), last=only_these) == []
     notebook = notebook_of(colab.setup_cell(None), colab.libraries_cell({"toy_antique": "1.0"}))
-    with pytest.raises(RuntimeError, match="pip cannot provide"):
-        run_all(notebook, tmp_path, offline)
-
-
-@pytest.mark.parametrize("path", notebooks.paths(), ids=lambda path: path.stem)
-def test_a_page_names_the_version_of_each_library_that_it_imports(path):
-    notebook = notebooks.read_plainly(path)
-    prose = " ".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown").lower()
-    for name in libraries.imported(notebook) & set(libraries.pins()):
-        major, minor = libraries.pins()[name].split(".")[:2]
-        assert re.search(rf"{name}\s+{major}\.{minor}\b", prose), f"{name} {major}.{minor}"
+    with pytest.raises(RuntimeError, match=r"needs toy_antique==1\.0, which pip could not install"):
+        run_all(notebook, tmp_path, offline(tmp_path))
 
 
 def test_the_weekly_workflow_unpins_these_libraries_and_nothing_else():
@@ -171,21 +248,47 @@ vars(tarfile).pop("data_filter", None)
     cells = [colab.setup_cell(None), notebooks.code_cells(one_gpu.build())[0].source]
     for cell in cells:
         program = "" if has_filters else older
-        program += cell.partition("get_ipython().register")[0]
+        program += f"import IPython; IPython.InteractiveShell.instance()\n{cell}"
         program += "\nimport pathlib; print(len(list(pathlib.Path(_folder).rglob('cli.py'))))"
         (tmp_path / "cell.py").write_text(program)
-        result = python("cell.py", env={"TMPDIR": str(tmp_path)})
+        result = python("cell.py", env={"TMPDIR": str(tmp_path), "IPYTHONDIR": str(tmp_path)})
         assert result.stdout == "1\n", result.stderr
 
 
-def test_links_lead_to_the_site_or_become_names():
-    def prose(address):
-        notebook = colab.standalone(notebooks.read(ROOT / f"{PAGE}.ipynb"), PAGE, "", address)
-        return "\n".join(cell.source for cell in notebook.cells)
+def links_of(notebook):
+    return re.findall(r"\]\(([^)\s]+)", re.sub(r"(?s)```.*?```|`[^`\n]*`", "", notebooks.prose(notebook)))
 
-    assert "(https://owner.github.io/NAME/notebooks/foundations/replication.html)" in prose(ADDRESS)
-    assert "*How nn.DataParallel works*" in prose(None)
-    assert ".ipynb)" not in prose(None) + prose(ADDRESS)
+
+def test_every_link_of_a_published_copy_leads_to_its_place_on_the_site(site):
+    count = 0
+    for path in notebooks.paths():
+        page = path.relative_to(ROOT).with_suffix("").as_posix()
+        for link in links_of(colab.standalone(notebooks.read(path), page, "", ADDRESS)):
+            assert link.startswith(("#", "https://", "http://")), page
+            if link.startswith("https://owner.github.io/NAME/"):
+                name, _, anchor = link.removeprefix("https://owner.github.io/NAME/").partition("#")
+                text, count = (site / name).read_text(), count + 1
+                assert not anchor or re.search(f"id=[\"']{anchor}[\"']", text), link
+    assert count > len(notebooks.paths())
+
+
+def test_every_link_of_an_unpublished_copy_leads_to_an_anchor_in_it():
+    for path in notebooks.paths():
+        page = path.relative_to(ROOT).with_suffix("").as_posix()
+        copy = colab.standalone(original := notebooks.read(path), page, "", None)
+        assert len(links_of(copy)) >= len(links_of(original))
+        for link in set(links_of(copy)) - {each for each in links_of(original) if each.startswith("http")}:
+            assert f'<a id="{link.removeprefix("#")}"' in notebooks.prose(copy), (page, link)
+
+
+def test_a_copy_opens_on_its_title_and_folds_what_sets_it_up():
+    original = notebooks.read(ROOT / f"{PAGE}.ipynb")
+    copy = colab.standalone(original, PAGE, colab.setup_cell(None), None)
+    assert copy.cells[0].source.startswith("# ") and copy.cells[0].cell_type == "markdown"
+    folded = [cell for cell in copy.cells if cell.metadata.get("cellView") == "form"]
+    assert [cell.id for cell in folded] == ["setup", *(c.id for c in notebooks.code_cells(original, "setup"))]
+    assert all(cell.source.startswith("# @title ") and cell.metadata.jupyter.source_hidden for cell in folded)
+    assert max(len(line) for cell in copy.cells for line in cell.source.splitlines()) <= 1000
 
 
 def test_an_address_that_is_not_githubs_is_refused():
@@ -194,7 +297,7 @@ def test_an_address_that_is_not_githubs_is_refused():
 
 
 def test_the_site_has_a_copy_of_each_chapter(site):
-    assert '"../colab/one-gpu.ipynb"' in (site / "book/status.html").read_text()
+    assert '"../colab/one-gpu.ipynb"' in (site / "book/contributing.html").read_text()
     assert (site / "colab/one-gpu.ipynb").exists()
     copies = sorted(path.relative_to(site / "colab") for path in site.glob("colab/*/*.ipynb"))
     assert copies == [path.relative_to(ROOT / "notebooks") for path in notebooks.paths()]

@@ -5,7 +5,7 @@ from typing import Any
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from tools import ROOT, colab, notebooks, verification
+from tools import ROOT, colab, copies, notebooks, verification
 
 _INTRODUCTION = """\
 # Check *PyTorch Parallel Pitfalls* on a real GPU
@@ -19,7 +19,7 @@ failed.
 
 With Colab's two cores this may take half an hour. For less, add `"--part", "1/4"` to `OPTIONS`."""
 
-_UNPACK = """\
+_UNPACK = '''\
 # @title Unpack the book's library, tools and chapters into a temporary folder
 import base64
 import io
@@ -27,10 +27,12 @@ import tarfile
 import tempfile
 
 _folder = tempfile.mkdtemp(prefix="pitfalls-one-gpu-")
-_FILES = "{files}"
+_FILES = """
+{files}
+"""
 with tarfile.open(fileobj=io.BytesIO(base64.b64decode(_FILES))) as _archive:
     _archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
-    _archive.extractall(_folder)"""
+    _archive.extractall(_folder)'''
 
 _RUN = """\
 import os
@@ -81,7 +83,7 @@ def build() -> Any:
         files[path.relative_to(ROOT).as_posix()] = _without_pictures(notebooks.read(path))
     cells = [
         new_markdown_cell(_INTRODUCTION, id="introduction"),
-        new_code_cell(_UNPACK.format(files=colab.packed(files)), id="setup", metadata=colab.FOLDED),
+        new_code_cell(_UNPACK.format(files=colab.packed(files)), id="setup", metadata=copies.FOLDED),
         new_code_cell(_RUN, id="run"),
         new_code_cell(_SAVE, id="save"),
     ]
