@@ -13,7 +13,7 @@ from sphinx.application import Sphinx
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from pitfalls.catalogue import Chapter, chapters
+from pitfalls.catalogue import TOOLS, Chapter, chapters
 from tools import ROOT, notebooks
 
 # Each kind of symptom, with its label and the anchor that chooses it.
@@ -24,51 +24,6 @@ _SYMPTOMS = {
     "memory": ("It runs out of memory", "it-runs-out-of-memory"),
     "slow": ("It is slow", "it-is-slow"),
 }
-
-# Each tool, with how prose or code names it.
-_TOOLS = {
-    "DDP": r"\bDDP\b|DistributedDataParallel|DistributedSampler",
-    "FSDP": r"\bFSDP|fully_shard|FullyShardedDataParallel",
-    "Trainer": r"(?<!Lightning )(?<!Lightning's )(?<![.\w])Trainer\b(?!\()|TrainingArguments",
-    "Accelerate": r"\bAccelerat(e|or)\b|\baccelerator\.|accelerate launch|device_map",
-    "Lightning": r"\bLightning",
-    "DeepSpeed": r"(?i:deepspeed)|\bZeRO-\d",
-    "DataParallel": r"\bDataParallel\b",
-    "NCCL": r"\bNCCL|\bdist\.(all_|broadcast|reduce|gather|barrier|i?send|i?recv)",
-    "torchrun": r"torchrun",
-    "SLURM": r"(?i:slurm)|\bsrun\b",
-    "multiprocessing": r"multiprocessing|\bmp\.|Hogwild|share_memory|num_workers",
-    "torch.compile": r"torch\.compile",
-    "Tensor or pipeline parallel": r"(?i:(tensor|pipeline)[- ]parallel)|parallelize_module|PipelineStage",
-}
-
-
-def _notebook(chapter: Chapter) -> Any:
-    return notebooks.read_plainly(ROOT / f"{chapter.page}.ipynb")
-
-
-def _named(*texts: str) -> set[str]:
-    return {tool for tool, pattern in _TOOLS.items() if any(re.search(pattern, text) for text in texts)}
-
-
-def tools_of(chapter: Chapter, notebook: Any) -> tuple[set[str], set[str]]:
-    """The tools that a chapter is about, and the others that it has a note on.
-
-    It is about those that its title, symptom or cause names, and those that its code uses until it first
-    breaks. It has a note on those that a section headed "With ..." names. A fix counts for neither, as the
-    fix for one tool is often to use another.
-    """
-    code = notebooks.code_cells(notebook)
-    broken = [index for index, cell in enumerate(code) if "broken" in notebooks.tags(cell)]
-    program = "\n".join(cell.source for cell in (code[: broken[0] + 1] if broken else code))
-    program = re.sub(r"(?m)^\s*(import|from) .*|#.*", "", program)
-    opening = notebook.cells[0].source.partition("**Fix")[0] if chapter.kinds else chapter.summary
-    subjects = _named(chapter.title, chapter.symptom, chapter.cause, opening, program)
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    sections = re.findall(r"(?ms)^## (With [^\n]*)\n(.*?)(?=^## |\Z)", prose)
-    frameworks = {"Trainer", "Accelerate", "Lightning", "DeepSpeed"}
-    notes = _named(*(text for heading, text in sections if _named(heading))) & frameworks
-    return subjects, notes - subjects
 
 
 def _choices(name: str, legend: str, choices: list[tuple[str, str, str]]) -> str:
@@ -81,9 +36,9 @@ def _choices(name: str, legend: str, choices: list[tuple[str, str, str]]) -> str
     return f"<fieldset><legend>{legend}</legend>{buttons}</fieldset>"
 
 
-def _item(chapter: Chapter, subjects: set[str], notes: set[str]) -> str:
-    data = {"symptoms": chapter.kinds, "tools": subjects, "notes": notes}
-    attributes = " ".join(f'data-{name}="{"|".join(sorted(values))}"' for name, values in data.items())
+def _item(chapter: Chapter) -> str:
+    data = {"symptoms": chapter.kinds, "affects": chapter.affects, "handled": chapter.handled_by}
+    attributes = " ".join(f'data-{name}="{"|".join(values)}"' for name, values in data.items())
     return f"<li {attributes}>\n\n{link(chapter)}\n\n{chapter.symptom or chapter.summary}\n\n</li>"
 
 
@@ -95,16 +50,14 @@ def _part_heading(part: str) -> str:
 
 def _chapter_list() -> str:
     listed = in_book_order()
-    tools = {chapter.id: tools_of(chapter, _notebook(chapter)) for chapter in listed}
-    used = {tool for subjects, notes in tools.values() for tool in subjects | notes}
     blocks = [
         '<form id="chapter-filter" class="pst-js-only">'
         + _choices("symptom", "Symptom", [(kind, *words) for kind, words in _SYMPTOMS.items()])
-        + _choices("tool", "Tool", [(tool, tool, "") for tool in _TOOLS if tool in used])
-        + '<p role="status"></p></form>'
+        + _choices("tool", "Tool", [(tool, tool, "") for tool in TOOLS])
+        + '<p role="status"></p></form><div id="chapter-results"></div>'
     ]
     for part in dict.fromkeys(chapter.part for chapter in listed):
-        items = [_item(chapter, *tools[chapter.id]) for chapter in listed if chapter.part == part]
+        items = [_item(chapter) for chapter in listed if chapter.part == part]
         opening = f'<div class="part" id="{part}"><div role="heading" aria-level="3">'
         blocks += [opening, _part_heading(part), "</div><ul>", *items, "</ul></div>"]
     return ":::{container} chapter-list\n\n" + "\n\n".join(blocks) + "\n\n:::"
@@ -113,7 +66,7 @@ def _chapter_list() -> str:
 def _tour(id_: str) -> str:
     """A chapter's first failure, figure, fix and proof, as its notebook stores them."""
     chapter = chapters()[id_]
-    notebook = _notebook(chapter)
+    notebook = notebooks.read_plainly(ROOT / f"{chapter.page}.ipynb")
     code = notebooks.code_cells(notebook)
     start = code.index(notebooks.code_cells(notebook, "broken")[0])
     failure = next(filter(None, (notebooks.printed(cell.outputs) for cell in code[start:])))

@@ -2,36 +2,45 @@
 (() => {
   const form = document.getElementById("chapter-filter");
   const list = form.parentElement;
-  const parts = [...list.querySelectorAll(".part")];
-  const items = [...list.querySelectorAll("li")];
+  const results = document.getElementById("chapter-results");
+  const chapters = [...list.querySelectorAll(".part li")].map((item) => {
+    const [symptoms, affects, handled] = ["symptoms", "affects", "handled"].map((name) => item.dataset[name].split("|"));
+    return { item, symptoms, affects, handled, part: item.closest(".part").querySelector("[role=heading]").textContent.trim() };
+  });
 
-  const has = (item, field, value) => item.dataset[field].split("|").includes(value);
-  const isAbout = (item, tool) => !tool || has(item, "tools", tool);
-  const matches = (item, symptom, tool) =>
-    (!symptom || has(item, "symptoms", symptom)) && (isAbout(item, tool) || has(item, "notes", tool));
+  function group(name, title, members) {
+    if (!members.length) return [];
+    const heading = Object.assign(document.createElement("div"), { role: "heading", ariaLevel: "3" });
+    heading.append(Object.assign(document.createElement("p"), { textContent: title }));
+    const items = document.createElement("ul");
+    for (const { item, part } of members) items.appendChild(item.cloneNode(true)).firstElementChild.dataset.note = part;
+    const whole = Object.assign(document.createElement("div"), { className: name });
+    whole.append(heading, items);
+    return [whole];
+  }
 
   function update() {
     const [symptom, tool] = [form.elements.symptom.value, form.elements.tool.value];
-    for (const item of items) {
-      item.hidden = !matches(item, symptom, tool);
-      item.firstElementChild.dataset.note = isAbout(item, tool) ? "" : `has a note on ${tool}`;
-    }
-    // The chapters about the tool come first, and so do the parts with most of them.
-    const share = (part) => {
-      const own = [...part.querySelectorAll("li")];
-      return tool ? own.filter((item) => !item.hidden && isAbout(item, tool)).length / own.length : 0;
-    };
-    for (const part of parts) {
-      const own = items.filter((item) => part.contains(item));
-      part.querySelector("ul").append(...own.sort((a, b) => isAbout(b, tool) - isAbout(a, tool)));
-      part.hidden = own.every((item) => item.hidden);
-    }
-    list.append(...[...parts].sort((a, b) => share(b) - share(a)));
-    list.classList.toggle("is-filtered", Boolean(symptom || tool));
-    const count = items.filter((item) => !item.hidden).length;
-    form.querySelector("[role=status]").textContent = !count
-      ? "No chapter has both. Set one of them to Any."
-      : `${symptom || tool ? `${count} of ` : ""}${items.length} chapters`;
+    const isFiltered = Boolean(symptom || tool);
+    const showing = chapters.filter((each) => !symptom || each.symptoms.includes(symptom));
+    // A chapter's own subject is the first of its tools, and its main symptom the first of those.
+    const found = showing
+      .filter((each) => !tool || each.affects.includes(tool))
+      .sort((a, b) => (b.affects[0] === tool) - (a.affects[0] === tool));
+    const leads = (each) => (symptom ? each.symptoms[0] === symptom : each.symptoms[0] !== "");
+    const handled = showing.filter((each) => tool && each.handled.includes(tool));
+    const groups = [
+      ...group("leading", symptom ? "This is the main symptom" : `Can happen with ${tool}`, found.filter(leads)),
+      ...group("following", symptom ? "Can also show this way" : "Background", found.filter((each) => !leads(each))),
+      ...group("handled", `${tool} handles these by default`, handled),
+    ];
+    results.replaceChildren(...(isFiltered ? groups : []));
+    list.classList.toggle("is-filtered", isFiltered);
+    const count = found.length
+      ? `${isFiltered ? `${found.length} of ` : ""}${chapters.length} chapters`
+      : "No chapter has both. Set one of them to Any";
+    const others = handled.length ? `. ${tool} handles ${handled.length === 1 ? "1 other" : `${handled.length} others`}, listed last.` : "";
+    form.querySelector("[role=status]").textContent = count + others;
   }
 
   // The choice is kept in the address, for Back and for sharing.

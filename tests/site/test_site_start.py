@@ -60,12 +60,40 @@ def test_the_list_has_every_chapter_and_filters_by_symptom(start):
 )
 def test_the_list_filters_by_tool_and_opens_with_its_own_chapters(start, tool, first, other):
     choose(start, tool)
-    assert first in listed(start)[:2] and other not in listed(start)
+    subjects = {each.id for each in chapters().values() if each.kinds and each.affects[:1] == [tool]}
+    assert first in subjects and set(listed(start)[: len(subjects)]) == subjects
+    assert other not in listed(start)
 
 
-def test_a_chapter_with_only_a_note_on_the_tool_says_so(start):
-    choose(start, "Lightning")
-    assert "unused-parameters" in listed(start, "li:has([data-note='has a note on Lightning'])")
+def test_chapters_whose_main_symptom_it_is_come_first(start):
+    labels = {"error": "It raises an error", "hang": "It hangs", "silent": "The numbers are wrong"}
+    for kind, label in (labels | {"memory": "It runs out of memory", "slow": "It is slow"}).items():
+        choose(start, label)
+        main = {each.id for each in chapters().values() if each.kinds[:1] == [kind]}
+        assert main and set(listed(start)[: len(main)]) == set(listed(start, ".leading li")) == main
+
+
+def test_what_a_framework_handles_is_listed_apart_and_not_counted(start):
+    choose(start, "The numbers are wrong", "Trainer")
+    silent = [each for each in chapters().values() if "silent" in each.kinds]
+    affected = {each.id for each in silent if "Trainer" in each.affects}
+    handled = {each.id for each in silent if "Trainer" in each.handled_by}
+    assert "same-order-every-epoch" in handled and set(listed(start, ".handled li")) == handled
+    assert set(listed(start)[: len(affected)]) == affected and len(listed(start)) == len(affected | handled)
+    assert start.get_by_role("heading", name="Trainer handles these by default").is_visible()
+    assert start.inner_text("#chapter-filter [role=status]").startswith(f"{len(affected)} of ")
+
+
+@pytest.mark.parametrize("tool, chapter", [("torchrun", "rendezvous"), ("NCCL", "uneven-inputs")])
+def test_a_hang_is_listed_under_the_tool_that_it_shows_in(start, tool, chapter):
+    choose(start, "It hangs", tool)
+    assert chapter in listed(start, ":is(.leading, .following) li")
+
+
+def test_a_newcomer_gets_the_terms_and_a_first_chapter(start):
+    terms = start.locator("article a[href*='glossary.html#']").evaluate_all("all => all.map((a) => a.hash)")
+    assert {"#term-DDP", "#term-FSDP", "#term-rank"} <= set(terms)
+    assert start.locator("article p a").first.get_attribute("href").endswith("moving-to-ddp.html")
 
 
 def test_filters_combine_and_survive_back(start):

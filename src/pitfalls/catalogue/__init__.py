@@ -6,6 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+# The names in `affects` and `handled_by`, in the order of the chapter list's filter.
+TOOLS = (
+    *("DDP", "FSDP", "Trainer", "Accelerate", "Lightning", "DeepSpeed", "DataParallel", "NCCL", "torchrun"),
+    *("SLURM", "multiprocessing", "torch.compile", "Tensor or pipeline parallel"),
+)
+
 
 @dataclass(frozen=True)
 class Chapter:
