@@ -1,9 +1,10 @@
-"""The built book on a phone's screen."""
+"""The built book on small screens."""
 
 import pytest
 
 CHAPTER = "notebooks/data-parallel/stranded-tensor.html"
 PHONE = {"width": 390, "height": 700}
+LAPTOP = {"width": 1280, "height": 800}
 
 # Text in a figure is 9 points, and a figure's `width` counts 120 pixels to the inch.
 MEASURE = """() => {
@@ -11,7 +12,28 @@ MEASURE = """() => {
   for (const fold of document.querySelectorAll("article details")) fold.open = true;
   const lineHeight = (line) => parseFloat(getComputedStyle(line).lineHeight);
   const pixels = (image) => (9 / 72) * 120 * image.clientWidth / parseFloat(image.style.width);
+  const isChopped = (text, { 0: name, index }) => {
+    const range = new Range();
+    range.setStart(text, index);
+    range.setEnd(text, index + name.length);
+    return new Set([...range.getClientRects()].filter((box) => box.width).map((box) => box.top)).size > 1;
+  };
+  // A word or a name, and in code or a link an id with its hyphens.
+  const chopped = all("article :is(td, th), article :is(td, th) *").flatMap((element) =>
+    [...element.childNodes].filter((node) => node.nodeType === Node.TEXT_NODE).flatMap((text) => {
+      const isId = element.closest("a, code") && /^[\\w-]+$/.test(text.data);
+      const names = [...text.data.matchAll(isId ? /.+/g : /\\w+/g)];
+      return names.filter((name) => isChopped(text, name)).map(String);
+    }),
+  );
+  const isOutside = (element) => {
+    const { left, right } = element.getBoundingClientRect();
+    return left < 0 || right > innerWidth || element.scrollWidth > element.clientWidth + 1;
+  };
   return {
+    "chopped in tables": chopped.join(),
+    "previous or next off the screen": all(".prev-next-area :is(a, p)").filter(isOutside).length,
+    "contents off the screen": innerWidth > 1200 && all(".bd-toc-nav a").filter(isOutside).length,
     "too wide": document.documentElement.scrollWidth > innerWidth,
     "cut off": all("article pre:not(.keeps-lines)").filter((e) => e.scrollWidth > e.clientWidth + 1).length,
     "wrapped rows": all(".table-row").filter((row) => row.offsetHeight > 1.5 * lineHeight(row)).length,
@@ -26,13 +48,15 @@ def phone(page):
     return page
 
 
-def test_every_page_loads_cleanly_and_can_be_read(phone, site):
+def test_every_page_loads_cleanly_and_can_be_read_on_a_phone_and_a_laptop(page, site):
     faults = {}
     for path in sorted(site.rglob("*.html")):
         if "_static" not in path.parts and path != site / "index.html":  # that one redirects
-            phone.goto(path.as_uri())
-            if found := {name: count for name, count in phone.evaluate(MEASURE).items() if count}:
-                faults[path.stem] = found
+            page.goto(path.as_uri())
+            for size in (PHONE, LAPTOP):
+                page.set_viewport_size(size)
+                if found := {name: count for name, count in page.evaluate(MEASURE).items() if count}:
+                    faults[path.stem, size["width"]] = found
     assert faults == {}
 
 
