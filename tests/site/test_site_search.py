@@ -42,6 +42,12 @@ def wrong_leaders(page, site, owners):
         ("it hangs after the first epoch", "uneven-inputs"),
         ("fully_shard", "inside-fsdp"),
         ("glossary", "glossary"),
+        ("huggingface", "frameworks"),
+        ("HF Trainer", "trainer-hidden-dataparallel"),
+        ("29500", "rendezvous"),
+        ("port 29500", "rendezvous"),
+        ("exitcode -11", "debugging-a-hang"),
+        ("exitcode: -9", "host-memory"),
     ],
 )
 def test_the_page_about_it_leads(page, site, query, first):
@@ -72,6 +78,23 @@ def test_every_name_in_a_cause_or_fix_leads_to_a_chapter_that_is_summed_up_with_
         for name in names
     }
     assert len(owners) > 50 and wrong_leaders(page, site, owners) == {}
+
+
+def test_a_number_finds_the_pages_that_have_it(page, site):
+    found = results(page, site, "29500")
+    pages = {path.stem: path for path in site.glob("*/**/*.html")}
+    assert len(found) > 1 and all("29500" in pages[name].read_text() for name in found)
+    assert results(page, site, "29517") == []
+
+
+@pytest.mark.parametrize(
+    "query, term", [("straggler", "straggler"), ("hsdp", "HSDP"), ("World sizes", "world size")]
+)
+def test_a_glossary_hit_opens_at_its_term(page, site, query, term):
+    results(page, site, query)
+    page.get_by_role("link", name=f"Glossary: {term}").click()
+    page.wait_for_url("**/glossary.html#*")
+    assert page.inner_text("dt:target").rstrip("#") == term
 
 
 def test_text_that_only_an_output_has_is_found(page, site):
