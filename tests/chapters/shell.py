@@ -8,7 +8,9 @@
 """
 
 import contextlib
+import inspect
 import os
+import pickle
 import shlex
 import shutil
 import subprocess
@@ -33,6 +35,29 @@ found = [pid for pid in found if int(pid) in ours]
 print(*found, sep="\\n")
 sys.exit(not found)
 """
+_IMPORTS = """
+import argparse, os, pathlib, pickle, time
+from datetime import timedelta
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel as DDP
+"""
+
+
+def script(*functions, call, **values):
+    """A chapter's functions and data as a script. `Shell.results` has each process's value of `call`."""
+    return "\n".join(
+        [
+            _IMPORTS,
+            f"globals().update(pickle.loads({pickle.dumps(values)!r}))",
+            *map(inspect.getsource, functions),
+            f"pathlib.Path(f'{{os.getpid()}}.result').write_bytes(pickle.dumps({call}))",
+            "if dist.is_initialized(): dist.destroy_process_group()",
+        ]
+    )
 
 
 class Shell:
@@ -104,6 +129,9 @@ class Shell:
         assert status is not None, f"still running after {timeout} s:\n{printed[-2500:]}"
         assert bool(status) == fails, f"exit status {status}:\n{printed[-2500:]}"
         return printed
+
+    def results(self):
+        return [pickle.loads(path.read_bytes()) for path in self.folder.glob("*.result")]
 
     def sbatch(self, job_file, options="", **arguments):
         """As in SLURM, `options` override the `#SBATCH` lines. Returns the job's log."""
