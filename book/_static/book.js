@@ -15,13 +15,15 @@ addEventListener("DOMContentLoaded", () => {
     if (indent) line.style.setProperty("--indent", `${Math.min(indent, 16)}ch`);
   }
 
+  const allowBreaks = (element, places) =>
+    element.replaceChildren(...element.textContent.split(places).flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
+  for (const name of document.querySelectorAll(".toc-entry span.pre")) allowBreaks(name, /(?<=[a-z][_.])/i);
+
   // In a table, an id or an option stays on one line, and a long expression may break between its names.
   for (const word of document.querySelectorAll("article table :is(a, span.pre)")) {
     const text = word.textContent;
     if (/^[\w.]*(-+[\w.]+)+\W?$/.test(text)) word.classList.add("whole");
-    else if (word.matches("span") && text.length > 20) {
-      word.replaceChildren(...text.split(/(?<=[=(/])|(?=\.[A-Za-z_])/).flatMap((piece) => [document.createElement("wbr"), piece]).slice(1));
-    }
+    else if (word.matches("span") && text.length > 20) allowBreaks(word, /(?<=[=(/])|(?=\.[A-Za-z_])/);
   }
 
   // On a phone the contents are in a drawer, which would go on covering the section that was chosen.

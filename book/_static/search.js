@@ -40,7 +40,7 @@ async function searchPages(typed) {
 
   const pages = [...new Set([...answers, ...mentions, ...(entry?.isExact ? [GLOSSARY] : [])])].map((name) => {
     const title = chapters.get(name)?.title ?? new DOMParser().parseFromString(Search._index.titles[names.indexOf(name)], "text/html").body.textContent;
-    if (name === GLOSSARY && entry) return { name, title: `${title}: ${entry.term}`, rank: entry.isExact ? 0 : 2, anchor: entry.anchor };
+    if (name === GLOSSARY && entry) return { name, title: `${title}: ${entry.term}`, rank: entry.isExact && !query.includes("_") ? 0 : 2, anchor: entry.anchor };
     const { cause = "", fix = "" } = chapters.get(name) ?? {};
     const heading = indexed.find(([page, heading]) => page === name && heading.split(" > ").pop().toLowerCase() === query);
     // First a section of that name, such as a function's in the reference. Then the chapters that are about the name.

@@ -33,7 +33,7 @@ MEASURE = """() => {
   return {
     "chopped in tables": chopped.join(),
     "previous or next off the screen": all(".prev-next-area :is(a, p)").filter(isOutside).length,
-    "contents off the screen": innerWidth > 1200 && all(".bd-toc-nav a").filter(isOutside).length,
+    "contents off the screen": innerWidth > 1200 && all(".toc-entry a").filter(isOutside).length,
     "too wide": document.documentElement.scrollWidth > innerWidth,
     "cut off": all("article pre:not(.keeps-lines)").filter((e) => e.scrollWidth > e.clientWidth + 1).length,
     "wrapped rows": all(".table-row").filter((row) => row.offsetHeight > 1.5 * lineHeight(row)).length,
@@ -53,11 +53,27 @@ def test_every_page_loads_cleanly_and_can_be_read_on_a_phone_and_a_laptop(page, 
     for path in sorted(site.rglob("*.html")):
         if "_static" not in path.parts and path != site / "index.html":  # that one redirects
             page.goto(path.as_uri())
+            page.add_style_tag(content="* { transition: none !important }")  # the sidebars slide
             for size in (PHONE, LAPTOP):
                 page.set_viewport_size(size)
                 if found := {name: count for name, count in page.evaluate(MEASURE).items() if count}:
                     faults[path.stem, size["width"]] = found
-    assert faults == {}
+    assert not faults, "\n".join(map(str, faults.items()))
+
+
+def test_the_measures_notice_what_the_books_styles_prevent(page, site):
+    page.goto((site / "notebooks/foundations/inside-fsdp.html").as_uri())
+    page.evaluate("""() => {
+      const name = "a_name_that_is_far_too_long_for_its_place_" + "x".repeat(200);
+      const table = `<table><td><code>${name}</code></table>`;
+      document.querySelector("article").insertAdjacentHTML("beforeend", table);
+      for (const each of document.querySelectorAll(".toc-entry a, .prev-next-title")) each.textContent = name;
+    }""")
+    page.set_viewport_size(LAPTOP)
+    names = ["chopped in tables", "previous or next off the screen", "contents off the screen"]
+    assert not any(page.evaluate(MEASURE)[name] for name in names)
+    page.add_style_tag(content="a, p { overflow-wrap: normal !important } td code { word-break: break-all }")
+    assert all(page.evaluate(MEASURE)[name] for name in names)
 
 
 def test_the_menu_opens(phone, site):

@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from pitfalls.catalogue import chapters
+from tools import ROOT, notebooks
 
 LEADERS = """(queries) => Promise.all(
   queries.map(async (query) => (await searchPages(query))[0]?.name.split("/").pop())
@@ -17,6 +18,13 @@ def results(page, site, query):
     page.wait_for_selector(".search-summary")
     links = page.locator("#search-results li > a")
     return links.evaluate_all("links => links.map((link) => link.pathname.split('/').pop().slice(0, -5))")
+
+
+def text_of(chapter):
+    cells = notebooks.read_plainly(ROOT / f"{chapter.page}.ipynb").cells
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    errors = [line for output in outputs for line in output.get("traceback", [])]
+    return "\n".join([*(cell.source for cell in cells), notebooks.printed(outputs), *errors])
 
 
 def wrong_leaders(page, site, owners):
@@ -81,9 +89,11 @@ def test_every_name_in_a_cause_or_fix_leads_to_a_chapter_that_is_summed_up_with_
 
 
 def test_a_number_finds_the_pages_that_have_it(page, site):
-    found = results(page, site, "29500")
-    pages = {path.stem: path for path in site.glob("*/**/*.html")}
-    assert len(found) > 1 and all("29500" in pages[name].read_text() for name in found)
+    page.goto((site / "search.html").as_uri())
+    for number in ("29500", "600000"):
+        found = page.evaluate("async (text) => (await searchPages(text)).map((each) => each.name)", number)
+        having = {each.page for each in chapters().values() if re.search(rf"\b{number}\b", text_of(each))}
+        assert having and {name for name in found if name.startswith("notebooks/")} == having
     assert results(page, site, "29517") == []
 
 
