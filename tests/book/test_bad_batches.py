@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from pitfalls import launch, virtual_gpus
+from tests.book.assembly import changed, run, state
 from tools.readers.blocks import in_short
 
 GUARD = in_short("loss-scaling", "1.1")
@@ -24,18 +24,6 @@ GUARD = in_short("loss-scaling", "1.1")
 def gpus():
     with virtual_gpus(2):
         yield
-
-
-def changed(code, *edits):
-    for old, new in edits:
-        assert code.count(old) == 1, old
-        code = code.replace(old, new)
-    return code
-
-
-def run(code, **names):
-    exec(code, names := {"torch": torch, "nn": nn, "F": F, **names})
-    return names
 
 
 def build():
@@ -53,11 +41,6 @@ def batches():
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.5)
-
-
-def state(model):
-    whole = {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in model.state_dict().items()}
-    return {key.removeprefix("module."): value.cpu().clone() for key, value in whole.items()}
 
 
 def without_the_bad_groups():
