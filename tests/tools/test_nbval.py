@@ -22,11 +22,7 @@ MUTATIONS = {
         "Cell outputs differ|exception",
     ),
     "changed number": ("torch.randn(2, 6, 4)", "torch.randn(2, 8, 4)", "mismatch 'text/plain'"),
-    "broken fix": (
-        '"importance", torch.tensor([1.0, 0.5',
-        '"importance", torch.tensor([1.0, 0.6',
-        "not close",
-    ),
+    "broken fix": (" importance = torch.tensor([1.0", " importance = torch.tensor([2.0", "not close"),
 }
 
 
