@@ -11,11 +11,12 @@ import pitfalls
 
 
 def run_script_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
-    """%%run_script [--cpu] [--nproc N] [--timeout SECONDS] [--record NAME] [--source NAME]"""
+    """%%run_script [--cpu] [--nproc N] [--timeout SECONDS] [--args=WORDS] [--record NAME] [--source NAME]"""
     parser = argparse.ArgumentParser("%%run_script", add_help=False, exit_on_error=False)
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--nproc", type=int)
     parser.add_argument("--timeout", type=float, default=60)
+    parser.add_argument("--args", type=shlex.split, default=[])
     parser.add_argument("--record")
     parser.add_argument("--source")
     try:
@@ -27,7 +28,9 @@ def run_script_cell(line: str, cell: str, namespace: dict[str, Any]) -> None:
         with pitfalls.record() if options.record else contextlib.nullcontext() as run:
             if options.record:
                 namespace[options.record] = run
-            pitfalls.run_script(cell, nproc=options.nproc, cpu=options.cpu, timeout=options.timeout)
+            pitfalls.run_script(
+                cell, args=options.args, nproc=options.nproc, cpu=options.cpu, timeout=options.timeout
+            )
     except Exception as error:
         # The frames that matter are in the script's output. IPython's would repeat the whole cell.
         lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pitfalls import run_script
+from pitfalls import magics, run_script
 
 FAMILY = """
     import multiprocessing as mp, sys, time
@@ -89,3 +89,11 @@ def test_a_failure_that_only_mentions_a_connection_is_not_dropped(failure):
     """
     with pytest.raises(ChildProcessError, match=r"^rank 0 .*real"):
         run_script(source, nproc=2)
+
+
+def test_a_cell_gets_its_arguments_and_keeps_its_text(capsys):
+    source = "import sys; print(sys.argv[1:])\n"
+    magics.run_script_cell("""--args="--out 'a b'" --source job""", source, names := {})
+    assert (capsys.readouterr().out, names) == ("['--out', 'a b']\n", {"job": source})
+    with pytest.raises(TypeError, match="a list of words"):
+        run_script(source, args="--out a")

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections.abc import Sequence
 
 from pitfalls import limits
 from pitfalls.frames import hidden
@@ -17,14 +18,16 @@ SCRIPT = "script.py"
 
 
 @hidden
-def run_script(source: str, *, nproc: int | None = None, cpu: bool = False, timeout: float = 60) -> None:
+def run_script(
+    source: str, *, args: Sequence[str] = (), nproc: int | None = None, cpu: bool = False, timeout: float = 60
+) -> None:
     """Runs source code as `script.py`, in a fresh interpreter and an empty temporary folder.
 
     Use it when the way in which processes start is the subject, because `launch` changes what they share.
     In a notebook, a cell is run that way by
 
     ```text
-    %%run_script [--nproc N] [--cpu] [--timeout SECONDS] [--record NAME] [--source NAME]
+    %%run_script [--nproc N] [--cpu] [--timeout SECONDS] [--args=WORDS] [--record NAME] [--source NAME]
     ```
 
     Each `multiprocessing` child's output is labelled, and printed where the child was started. A failure
@@ -33,10 +36,12 @@ def run_script(source: str, *, nproc: int | None = None, cpu: bool = False, time
 
     `nproc` starts that many ranks with `torchrun`'s environment. `cpu` hides all GPUs: beside a real one, a
     parent's `backward()` can make a forked child's raise. `--record` puts a record of the run in the
-    variable `NAME`, and `--source` the script's text.
+    variable `NAME`, and `--source` the script's text. `args` are the script's own arguments.
     """
     if not isinstance(source, str):
         raise TypeError(f"run_script needs Python source code as a string, not {type(source).__name__}")
+    if isinstance(args, str):
+        raise TypeError(f"args must be a list of words, such as {args.split()}")
     if nproc is not None:
         limits.check_count("nproc", nproc)
     limits.check_timeout(timeout)
@@ -55,7 +60,7 @@ def run_script(source: str, *, nproc: int | None = None, cpu: bool = False, time
             environment = machines.environment(
                 job, common | variables, output=str(job.folder / label), **changes
             )
-            command = [sys.executable, *(["-u"] if nproc else []), SCRIPT]
+            command = [sys.executable, *(["-u"] if nproc else []), SCRIPT, *args]
             job.start(
                 label,
                 command,
