@@ -64,32 +64,36 @@ def weights(model):
 
 
 @pytest.mark.parametrize("part", ["1", "2"], ids=["bucket view", "FSDP"])
-def test_memory_not_pooled_with_accumulation_clipping_and_a_resume(part):
-    block, (x, y) = in_short("memory-not-pooled", part), samples(8)
-
-    def step(net, optimizer, xs, ys):
-        for inputs, targets in zip(xs, ys):
-            (F.mse_loss(net(inputs), targets) / len(xs)).backward()
-        nn.utils.clip_grad_norm_(net.parameters(), 0.01)
-        optimizer.step()
-        optimizer.zero_grad()
+def test_memory_not_pooled_with_accumulation_loss_scaling_a_bad_batch_and_a_resume(part):
+    block, guard_class, (x, y) = (
+        in_short("memory-not-pooled", part),
+        in_short("loss-scaling", "1.1"),
+        samples(8),
+    )
 
     def main(rank):
         saved = None
         for _ in range(2):
             names = paste(block, model=Net(), local_rank=own_gpu(), lr=0.01)
-            net, optimizer = names["net"], names["optimizer"]
+            net, optimizer, scaler = names["net"], names["optimizer"], torch.amp.GradScaler()
             if saved:
                 net.load_state_dict(saved[0])
                 optimizer.load_state_dict(saved[1])
-            for _ in range(2):
-                step(net, optimizer, x[rank::2].cuda().chunk(2), y[rank::2].cuda().chunk(2))
+            guard = paste(guard_class, nn=nn)["StepGuard"](net, optimizer, scaler)
+            for factor in (1, torch.nan if rank == 1 else 1, 1):
+                for inputs, targets in zip(x[rank::2].cuda().chunk(2), y[rank::2].cuda().chunk(2)):
+                    scaler.scale(F.mse_loss(net(inputs * factor), targets) / 2).backward()
+                guard.step(max_norm=0.01)
+                optimizer.zero_grad()
             saved = net.state_dict(), optimizer.state_dict()
         return weights(net)
 
     optimizer = torch.optim.AdamW((alone := Net()).parameters(), lr=0.01)
     for _ in range(4):
-        step(alone, optimizer, [x], [y])
+        optimizer.zero_grad()
+        F.mse_loss(alone(x), y).backward()
+        nn.utils.clip_grad_norm_(alone.parameters(), 0.01)
+        optimizer.step()
     with virtual_gpus(2):
         torch.testing.assert_close(launch(main, backend="nccl", nodes=2), [weights(alone)] * 2)
 
