@@ -32,7 +32,8 @@ class _Rule:
 # The first that matches counts. What is not here, such as `virtual` or `jobs`, is under everything.
 _RULES = (
     _Rule(("notebooks/*.ipynb", "src/pitfalls/catalogue/*.toml"), folders=("catalogue", "lookup")),
-    _Rule(("tests/*/*", "LICENSE")),  # a file in `tests/chapters` runs its chapter, by name
+    _Rule(("tests/chapters/*.py",), r"\btests\.chapters\b"),
+    _Rule(("tests/*/*", "LICENSE")),  # a chapter's trials run the chapter, by their name
     _Rule(("benchmarks/*",), r"\bbenchmarks\b"),
     _Rule(
         ("book/*", "_toc.yml", "_config.yml", "*.md", "verification/*"),
@@ -68,7 +69,9 @@ def _mirror(file: str) -> Path | None:
 def _code(path: Path) -> str:
     if path.suffix == ".py":
         return path.read_text(encoding="utf-8")
-    return "\n".join(cell.source for cell in notebooks.code_cells(notebooks.read_plainly(path)))
+    cells = [cell.source for cell in notebooks.code_cells(notebooks.read_plainly(path))]
+    trials = _TESTS.glob(f"chapters/*/{path.stem}.toml")
+    return "\n".join([*cells, *(each.read_text(encoding="utf-8") for each in trials)])
 
 
 def _tests_of(file: str, rule: _Rule) -> list[Path]:
@@ -79,8 +82,9 @@ def _tests_of(file: str, rule: _Rule) -> list[Path]:
     folders = [*filter(None, [_mirror(file)]), *(_TESTS / name for name in rule.folders)]
     own = [path for path in tests if any(map(path.is_relative_to, folders))]
     own += [path for path in notebooks.paths() if path.stem == Path(file).stem]
-    # Chapters use only the library.
-    candidates = tests + list(notebooks.paths()) * file.startswith("src/")
+    own += [path for path in _TESTS.glob("book/test_*.py") if f'"{Path(file).stem}"' in _code(path)]
+    # Chapters use only the library, and their trials the helpers beside them.
+    candidates = tests + list(notebooks.paths()) * file.startswith(("src/", "tests/chapters/"))
     return own + [path for path in candidates if re.search(rule.users, _code(path), re.MULTILINE)]
 
 

@@ -11,13 +11,21 @@ CHAPTER = "notebooks/ddp/mean-of-means.ipynb"
 
 
 @pytest.mark.parametrize("file", [CHAPTER, "src/pitfalls/catalogue/ddp/mean-of-means.toml"])
-def test_a_chapter_runs_alone_with_the_catalogues_tests(file):
-    assert changed.touched_by([file]) == [
+def test_a_chapter_runs_with_the_catalogues_tests_and_those_that_paste_it(file):
+    chosen = changed.touched_by([file])
+    assert "tests/book/test_gradient_chapters.py" in chosen and "tests/book/test_materialize.py" not in chosen
+    assert [each for each in chosen if not each.startswith("tests/book/")] == [
         CHAPTER,
         "tests/catalogue/test_catalogue.py",
         "tests/lookup/test_lookup.py",
         "tests/lookup/test_lookup_page.py",
     ]
+
+
+def test_trials_run_their_chapter_and_a_helper_those_that_use_it():
+    assert CHAPTER in changed.touched_by(["tests/chapters/ddp/mean-of-means.toml"])
+    chosen = changed.touched_by(["tests/chapters/shell.py"])
+    assert "notebooks/launching/slurm-launch.ipynb" in chosen and CHAPTER not in chosen
 
 
 def test_a_test_runs_itself_unless_it_was_deleted():
