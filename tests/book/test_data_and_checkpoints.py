@@ -89,6 +89,10 @@ def test_a_stream_gives_all_ranks_equal_batches_and_no_record_twice():
         assert records == list(range(count - count % ranks))
 
 
+def test_the_book_has_one_way_to_seed():
+    assert SEEDS in in_short("inexact-resume")
+
+
 class Noise:
     def __len__(self):
         return 6
