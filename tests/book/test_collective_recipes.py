@@ -20,7 +20,7 @@ START = in_short("nccl")
 
 
 def run(code, **names):
-    names = {"os": os, "torch": torch, "dist": dist, "F": F} | names
+    names = {"os": os, "torch": torch, "dist": dist, "F": F, "nn": nn} | names
     exec(code, names)
     return names
 
@@ -65,6 +65,32 @@ def test_the_gather_with_accumulation_clipping_and_batchnorm(wrap, autocast):
         expected = contrastive_gradients(encoder().cuda(), batches, lambda x: x, 0, False)
     tolerance = {"atol": 1e-3, "rtol": 0.05} if autocast else {}
     torch.testing.assert_close(on_two_nodes(train), [expected] * 4, **tolerance)
+
+
+def test_the_gather_recovers_from_a_bad_sample_on_one_rank():
+    blocks = in_short("gather-drops-gradients", "1.1") + "\n" + in_short("loss-scaling", "1.1")
+    batches = torch.randn(3, 16, 2, 5, generator=torch.Generator().manual_seed(1))
+    batches[1, -1, 1] = torch.nan
+
+    def fit(net, batches, gather, first):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        guard = run(blocks)["StepGuard"](net, optimizer, torch.amp.GradScaler(enabled=False))
+        for batch in batches:
+            optimizer.zero_grad()
+            questions, answers = net(batch.cuda().flatten(0, 1)).unflatten(0, (-1, 2)).unbind(1)
+            targets = first + torch.arange(len(batch), device="cuda")
+            F.cross_entropy(questions @ gather(answers).T, targets).backward()
+            guard.step()
+        return [value.cpu() for value in net.state_dict().values()]
+
+    def train(rank):
+        run(START)
+        net = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(encoder()).cuda())
+        return fit(net, batches.chunk(4, dim=1)[rank], run(blocks)["AllGather"].apply, 4 * rank)
+
+    with virtual_gpus(1):
+        expected = fit(encoder().cuda(), batches[[0, 2]], lambda x: x, 0)
+    torch.testing.assert_close(on_two_nodes(train), [expected] * 4)
 
 
 def test_the_uneven_gather_of_boxes_when_a_rank_has_none():
