@@ -70,6 +70,9 @@ class Scale(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(4))
 
+    def reset_parameters(self):
+        nn.init.ones_(self.weight)
+
     def forward(self, x):
         return x * self.weight
 
@@ -196,7 +199,9 @@ def test_batchnorm_as_a_float32_unit_under_a_bfloat16_policy():
 
     def main(rank):
         model = build()
-        exec(text.split("```")[1].removeprefix("python"), globals() | {"model": model})
+        names = {"nn": nn, "torch": torch, "fully_shard": fully_shard, "model": model}
+        names["MixedPrecisionPolicy"] = MixedPrecisionPolicy
+        exec(text.split("```")[1].removeprefix("python"), names)
         paste("fsdp-mixed-dtypes", "2", {"model": model})
         return accumulate_and_clip(model, X.cuda(), 3 * Y.cuda()), whole(model.buffers())
 
@@ -262,3 +267,42 @@ def test_full_tensor_under_hsdp_takes_two_placements():
     results = on_two_nodes(main, 4)
     (X @ (weight := nn.Linear(4, 4).weight)).mean().backward()
     torch.testing.assert_close(results, [[weight.grad]] * 4)
+
+
+@pytest.mark.parametrize("dp_size", [1, 2])
+def test_tensor_parallelism_skips_a_bad_batch_and_resumes(tmp_path, dp_size):
+    torch.manual_seed(1)
+    torch.save((alone := Attention()).state_dict(), path := tmp_path / "weights.pt")
+
+    def main(rank):
+        mesh = init_device_mesh("cuda", (dp_size, 2), mesh_dim_names=("dp", "tp"))
+        mine = slice(mesh["dp"].get_local_rank(), None, dp_size)
+        names = paste("loss-scaling", "1.1", paste("sharded-checkpoint", "1", paste("meta-init", "1", {})))
+        for resumed in (False, True):
+            with torch.device("meta"):
+                model = Attention()
+            paste("replicated-weights-drift", "1", {"model": model, "tp_mesh": mesh["tp"]})
+            if dp_size > 1:
+                fully_shard(model, mesh=mesh["dp"])
+            names["materialize"](model, None if resumed else path)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+            if resumed:
+                names["load_sharded"](model, optimizer, tmp_path / "step-1")
+            guard = names["StepGuard"](model, optimizer, torch.amp.GradScaler(enabled=False))
+            for factor in (1, torch.nan if rank < 2 else 1):  # only the first group has the bad batch
+                optimizer.zero_grad()
+                F.mse_loss(model(factor * X[mine].cuda()), Y[mine].cuda()).backward()
+                guard.step()
+            assert guard.skipped == 1
+            if not resumed:
+                names["save_sharded"](model, optimizer, tmp_path / "step-1")
+        return whole(model.parameters())
+
+    results = on_two_nodes(main, 2 * dp_size)
+    optimizer = torch.optim.AdamW(alone.parameters(), lr=0.05)
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.mse_loss(alone(X), Y).backward()
+        nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
+        optimizer.step()
+    torch.testing.assert_close(results, [whole(alone.parameters())] * len(results), atol=1e-4, rtol=0)
