@@ -135,7 +135,9 @@ def test_they_keep_working_after_a_move_to_ddp(source):
         model = names["model"].cuda()
         net = DDP(model, device_ids=[local_rank])
         logits, features = names["call_with_features"](net, model.widen, x.chunk(2)[rank].cuda())
-        exec(ddp_loss, names := names | {"logits": logits, "labels": y.chunk(2)[rank].cuda()})
+        labels = y.chunk(2)[rank].cuda()
+        names |= {"logits": logits, "labels": labels, "group": [(None, labels)]}
+        exec(ddp_loss, names)
         (names["loss"] + features.square().mean()).backward()
         return gradients(model)
 
