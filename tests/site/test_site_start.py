@@ -51,7 +51,7 @@ def test_the_list_has_every_chapter_and_filters_by_symptom(start):
     "tool, first, other",
     [
         ("DDP", "unused-parameters", "lost-write"),
-        ("FSDP", "optimizer-before-sharding", "uneven-inputs"),
+        ("FSDP", "optimizer-before-sharding", "lost-write"),
         ("DataParallel", "lost-write", "unused-parameters"),
         ("Trainer", "trainer-hidden-dataparallel", "unshared-model"),
         ("Lightning", "unreduced-metrics", "unshared-model"),
@@ -99,7 +99,7 @@ def test_a_newcomer_gets_the_terms_and_a_first_chapter(start):
 def test_filters_combine_and_survive_back(start):
     choose(start, "It hangs", "FSDP")
     shown = listed(start)
-    assert "skipped-module" in shown and not {"mixed-dtensor", "uneven-inputs"} & set(shown)
+    assert "skipped-module" in shown and not {"mixed-dtensor", "fork-after-threads"} & set(shown)
     start.locator(".chapter-list li:visible a").first.click()
     start.wait_for_url("**/notebooks/**")
     start.go_back()
