@@ -31,9 +31,13 @@ def chapter_line(
         runs = [r for r in records if bool(r.real_gpus) == real and r.chapters.get(chapter) == result]
         if real:
             return ", ".join(f"{_hardware(run.real_gpus)} (torch {run.torch})" for run in runs)
-        return "virtual GPUs with torch " * bool(runs) + ", ".join(
-            dict.fromkeys(run.torch.partition("+")[0] for run in runs)
+        # The chapter may have been rewritten since an older run.
+        newest = max((r.date for r in records if not r.real_gpus), default="")
+        versions = (
+            run.torch.partition("+")[0] + " (earlier)" * (run.date < newest)
+            for run in sorted(runs, key=lambda run: run.date < newest)
         )
+        return "virtual GPUs with torch " * bool(runs) + ", ".join(dict.fromkeys(versions))
 
     parts = [
         f"{result} on {where}"

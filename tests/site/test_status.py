@@ -24,6 +24,11 @@ REAL = dataclasses.replace(VIRTUAL, real_gpus=["<b>Mock</b>"] * 2, chapters={"a"
         ("a", [], "Not yet run on real GPUs."),
         ("a", [VIRTUAL], "Passed on virtual GPUs with torch 2.13.0; not yet run on real GPUs."),
         ("a", [VIRTUAL, VIRTUAL], "Passed on virtual GPUs with torch 2.13.0; not yet run on real GPUs."),
+        (
+            "a",
+            [dataclasses.replace(VIRTUAL, torch="2.11.0", date="2000-01-01"), VIRTUAL],
+            "Passed on virtual GPUs with torch 2.13.0, 2.11.0 (earlier); not yet run on real GPUs.",
+        ),
         ("b", [VIRTUAL, REAL], "Failed on virtual GPUs with torch 2.13.0; not yet run on real GPUs."),
         ("a", [REAL], "Passed on 2 × <b>Mock</b> (torch 2.13.0+cpu)."),
     ],
