@@ -26,7 +26,7 @@ failed for another reason or nothing could be checked."""
 _COMPARE_USAGE = 'pitfalls compare [OPTIONS] "PROGRAM arguments" "PROGRAM arguments"'
 _COMPARE_DESCRIPTION = """\
 Runs A and then B, finds the step of A whose weights B starts from, and names the
-first step at which they part and what differs there. Exits as `pitfalls check` does."""
+first step at which they diverge and what differs there. Exits as `pitfalls check` does."""
 
 
 def _count(text: str) -> int:
@@ -148,7 +148,7 @@ def parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser(
         "compare",
-        help="find the step at which two runs part",
+        help="find the step at which two runs diverge",
         usage=_COMPARE_USAGE,
         description=_COMPARE_DESCRIPTION,
     )

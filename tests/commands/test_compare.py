@@ -136,6 +136,6 @@ def test_two_runs_of_one_process_from_the_command_line(python, script, tmp_path)
             optimizer.step()
     """)
     result = python("-m", "pitfalls", "compare", "--json", "r.json", f"{name} 2", f"{name} 3")
-    assert result.returncode == 1 and "The runs part at step 3" in result.stdout, result.stderr
+    assert result.returncode == 1 and "The runs diverge at step 3" in result.stdout, result.stderr
     (finding,) = json.loads((tmp_path / "r.json").read_text())["findings"]
     assert (finding["id"], finding["step"], finding["differs"]) == ("unexplained-difference", 2, ["batch"])

@@ -1,4 +1,4 @@
-"""Lines up the steps of two runs, and finds the first at which they part."""
+"""Lines up the steps of two runs, and finds the first at which they diverge."""
 
 import itertools
 from collections import Counter
@@ -166,7 +166,7 @@ def _compare_from(
         if matters:
             break
     if first and matters:
-        return f"The runs part at step {first[1].step + 1}.", [_parting(id_, *first, generators)]
+        return f"The runs diverge at step {first[1].step + 1}.", [_parting(id_, *first, generators)]
     notes = [Note("The random states differ, but changed no batch and no weight.")] if first else []
     return f"The runs agree, bit for bit, in the {counted(length, 'step')} that both make.", [
         Checked(id_),

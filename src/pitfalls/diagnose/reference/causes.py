@@ -23,7 +23,9 @@ RULES_CAUSES = {
     UNEXPLAINED_DIFFERENCE,
 }
 _MOST_NAMES = 4
-_ADVICE = "Compare each layer's output and gradient with one GPU's, from the loss backwards, until they part."
+_ADVICE = (
+    "Compare each layer's output and gradient with one GPU's, from the loss backwards, until they differ."
+)
 
 
 @dataclass(frozen=True)

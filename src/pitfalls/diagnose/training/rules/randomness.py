@@ -11,10 +11,7 @@ from pitfalls.trace.training import GENERATORS, Drew, Fed
 from pitfalls.wording import counted
 
 _ID = "repeated-randomness"
-_SEED = (
-    "After the model is built and wrapped, call `torch.manual_seed(seed + rank)`; likewise for `random` "
-    "and NumPy."
-)
+_SEED = "At the start of each epoch, seed `torch`, `random` and NumPy from the seed, the epoch and the rank."
 _FRAMEWORK = (
     "All ranks draw the same random numbers for {}, because a library gave them one seed. That is what "
     f"frameworks do by default, so it is no finding. See {_ID}."
