@@ -176,3 +176,13 @@ def test_evaluation_scores_rank_0s_model_and_does_not_disturb_training(wrapper):
 
     (rank_0, expected), (rank_1, _) = on_nodes(main)
     assert rank_0 == rank_1 == expected
+
+
+def test_an_optimizer_built_after_an_evaluation_under_fsdp_has_every_shard():
+    def main(rank):
+        model = sharded(classifier())
+        shards = list(model.parameters())
+        run(EVALUATION)["count_correct"](model, TensorDataset(torch.ones(4, 4), torch.ones(4).long()), 2)
+        return all(now is before for now, before in zip(model.parameters(), shards, strict=True))
+
+    assert on_nodes(main) == [True, True]

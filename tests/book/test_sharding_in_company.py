@@ -122,6 +122,27 @@ def test_what_the_drift_chapter_warns_of():
     assert on_two_nodes(main) == [(True, [])] * 2
 
 
+def test_the_drift_chapters_block_refuses_weights_that_came_untied():
+    line = "keep_whole(model.input_norm, tp_mesh)"
+    untied = in_short("replicated-weights-drift").replace(line, f"{line}; keep_whole(model.twin, tp_mesh)")
+    tied = untied.replace("# Tied weights", "model.twin.weight = model.input_norm.weight  #")
+
+    def main(rank):
+        def parallelize(block):
+            model = Attention().cuda()
+            model.twin = nn.RMSNorm(model.input_norm.normalized_shape)
+            model.twin.weight = model.input_norm.weight
+            names = {"model": model, "tp_mesh": init_device_mesh("cuda", (2,))}
+            exec(block, names | {each.__name__: each for each in KNOWN})
+            return model.twin.weight is model.input_norm.weight
+
+        with pytest.raises(AssertionError, match="tie the weights again"):
+            parallelize(untied)
+        return parallelize(tied)
+
+    assert on_two_nodes(main) == [True, True]
+
+
 def test_a_pipeline_with_fsdp_padding_accumulation_and_clipping():
     def build():
         return nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 10))
