@@ -142,6 +142,22 @@ for epoch in range(9):
     torch.testing.assert_close(on_ranks(train), [alone] * 2)
 
 
+@pytest.mark.parametrize("block", [("one-rank-only", "1"), ("per-gpu-batchnorm", "1.2")])
+def test_running_alone_on_rank_0_leaves_a_frozen_batchnorm_frozen(block):
+    model, samples = nn.Module(), torch.ones(2, 4).cuda()
+    model.module = build(nn.BatchNorm1d(4).eval(), nn.Dropout())
+    modes = [module.training for module in model.modules()]
+    run(in_short(*block), model=model, rank=0, samples=samples, validate=lambda inner: inner(samples))
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_a_reduced_buffer_is_left_alone_in_validation():
+    layer = nn.Identity().eval()
+    layer.seen = torch.zeros(3, dtype=torch.int64)
+    run(in_short("buffer-broadcast"), self=layer, labels=torch.tensor([1]))
+    assert not layer.seen.any()
+
+
 def test_ranks_cannot_agree_after_a_caught_oom():
     def train(rank):
         model, any_rank = DDP(build()), run(in_short("one-rank-only", "2.1"))["any_rank"]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -327,3 +327,28 @@ def test_tensor_parallelism_skips_a_bad_batch_and_resumes(tmp_path, dp_size):
         nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
         optimizer.step()
     torch.testing.assert_close(results, [whole(alone.parameters())] * len(results), atol=1e-4, rtol=0)
+
+
+def test_the_policy_for_adapters_keeps_trainable_tied_weights_tied():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 4), nn.Linear(4, 10, bias=False)).cuda()
+        model[2].weight = model[0].weight
+        return model
+
+    def fit(model, rows):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.cross_entropy(model(TOKENS[rows, 0].cuda()), LABELS[rows, 0].cuda()).backward()
+            optimizer.step()
+        return {name: value.cpu() for name, value in model.state_dict().items()}
+
+    def main(rank):
+        names = {"model": build(), "FSDP": FullyShardedDataParallel, "Block": nn.Identity}
+        names["local_rank"] = torch.cuda.current_device()
+        paste("fsdp-mixed-dtypes", "1", names)
+        return fit(names["model"], slice(rank, None, 2)), fit(build(), slice(None))
+
+    for sharded, alone in on_two_nodes(main):
+        torch.testing.assert_close(sharded, alone)
