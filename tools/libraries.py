@@ -47,11 +47,12 @@ def spoken_of(notebook: Any) -> tuple[str, list[str]]:
 
     The heading is empty if the chapter runs a framework, as the versions then hold for all of it.
     """
-    heading, names = "", set(needed(notebook))
+    imports = needed(notebook)
+    heading, names = "", set(imports)
     for title, body in re.findall(r"(?ms)^## (With [^\n]*)\n(.*?)(?=^## |\Z)", notebooks.prose(notebook)):
         text = f"{title} {body}".replace("Trainer", "Transformers")
         named = {name for name, spelling in _NAMES.items() if spelling in text}
-        if needed(notebook):
+        if imports:
             names |= named
         elif named and not heading:
             heading, names = title, named

@@ -52,6 +52,10 @@ def prose(notebook: Any) -> str:
     return "\n".join(cell.source for cell in markdown_cells(notebook))
 
 
+def starts_ranks(sources: list[str]) -> bool:
+    return any(re.search(r"\blaunch\(|\bnproc\b", source) for source in sources)
+
+
 def error_of(outputs: list[Any]) -> str | None:
     errors = [
         f"{output['ename']}: {output['evalue']}" for output in outputs if output["output_type"] == "error"

@@ -1,11 +1,9 @@
 """The fixes of the chapters on collectives, beside what else the book recommends for the same job."""
 
-import os
 from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,16 +11,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from pitfalls import launch, virtual_gpus
+from tests.book.assembly import run
 from tests.book.test_launching_recipes import cell_with
 from tools.readers.blocks import in_short
 
 START = in_short("nccl")
-
-
-def run(code, **names):
-    names = {"os": os, "torch": torch, "dist": dist, "F": F, "nn": nn} | names
-    exec(code, names)
-    return names
 
 
 def on_two_nodes(function):

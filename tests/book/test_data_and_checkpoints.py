@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
 from pitfalls import launch, virtual_gpus
+from tests.book import assembly
 from tools.readers.blocks import in_short
 
 ATOMIC = in_short("checkpoint-race", "1.1")
@@ -25,9 +26,7 @@ STREAM = in_short("duplicated-samples")
 
 
 def run(block, **names):
-    names |= {"torch": torch, "dist": dist, "os": os}
-    exec(block, names := names | {"DataLoader": DataLoader, "DistributedSampler": DistributedSampler})
-    return names
+    return assembly.run(block, DistributedSampler=DistributedSampler, **names)
 
 
 def on_nodes(function, world_size=2):

@@ -9,7 +9,6 @@ import re
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -17,14 +16,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pitfalls import launch, virtual_gpus
+from tests.book.assembly import run
 from tools import notebooks
 from tools.readers.blocks import in_short
-
-
-def paste(code, **names):
-    names |= {"torch": torch, "F": F, "dist": dist, "DDP": DDP, "DataLoader": DataLoader}
-    exec(code, names)
-    return names
 
 
 def own_gpu():
@@ -74,12 +68,12 @@ def test_memory_not_pooled_with_accumulation_loss_scaling_a_bad_batch_and_a_resu
     def main(rank):
         saved = None
         for _ in range(2):
-            names = paste(block, model=Net(), local_rank=own_gpu(), lr=0.01)
+            names = run(block, model=Net(), local_rank=own_gpu(), lr=0.01)
             net, optimizer, scaler = names["net"], names["optimizer"], torch.amp.GradScaler()
             if saved:
                 net.load_state_dict(saved[0])
                 optimizer.load_state_dict(saved[1])
-            guard = paste(guard_class, nn=nn)["StepGuard"](net, optimizer, scaler)
+            guard = run(guard_class, nn=nn)["StepGuard"](net, optimizer, scaler)
             for factor in (1, torch.nan if rank == 1 else 1, 1):
                 for inputs, targets in zip(x[rank::2].cuda().chunk(2), y[rank::2].cuda().chunk(2)):
                     scaler.scale(F.mse_loss(net(inputs * factor), targets) / 2).backward()
@@ -108,9 +102,9 @@ def test_poor_scaling_with_the_bucket_view_and_a_short_last_group():
     dataset = TensorDataset(*samples(20))
 
     def main(rank):
-        names = paste(wrap, model=Net(), local_rank=own_gpu(), lr=0.01)
+        names = run(wrap, model=Net(), local_rank=own_gpu(), lr=0.01)
         data = {"dataset": dataset, "sampler": DistributedSampler(dataset, shuffle=False), "batch_size": 2}
-        paste(loop, model=names["net"], optimizer=names["optimizer"], accumulation_steps=2, **data)
+        run(loop, model=names["net"], optimizer=names["optimizer"], accumulation_steps=2, **data)
         return weights(names["net"])
 
     optimizer = torch.optim.AdamW((alone := Net()).parameters(), lr=0.01)
@@ -133,7 +127,7 @@ def test_poor_scalings_timer_all_reduces_in_two_of_its_three_runs():
         model.register_comm_hook(buckets, noted)
         with contextlib.redirect_stdout(io.StringIO()):
             loader = [torch.ones(1, 8).cuda()] * 60
-            paste(timer, model=model, loader=loader, step=lambda x: model(x).sum().backward())
+            run(timer, model=model, loader=loader, step=lambda x: model(x).sum().backward())
         return len(buckets)
 
     with virtual_gpus(1):
@@ -160,7 +154,7 @@ def test_compile_under_ddp_sends_one_blocks_gradients_before_it_computes_the_nex
 
         backend = aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=noting)
         torch.compile = functools.partial(torch.compile, backend=backend)
-        paste(code, model=(model := Net()))
+        run(code, model=(model := Net()))
         net = DDP(model, bucket_cap_mb=1e-6)
         net.register_comm_hook(events, noted)
         for _ in range(2):  # the first step has a single bucket
@@ -184,7 +178,7 @@ def test_host_memory_keeps_a_llamas_tied_weights_dtype_and_rotary_buffer(tmp_pat
     torch.save(saved, path)
 
     with virtual_gpus(2):
-        model = paste(in_short("host-memory"), Net=build, path=path, local_rank=1)["model"]
+        model = run(in_short("host-memory"), Net=build, path=path, local_rank=1)["model"]
         assert model.lm_head.weight is model.model.embed_tokens.weight
         torch.testing.assert_close(model(tokens.cuda(1)).logits.cpu(), trained(tokens).logits)
 
@@ -210,11 +204,11 @@ def test_lr_schedule_length_with_a_short_last_group_an_overflow_and_a_resume(tmp
         options = functools.partial(Accelerator, gradient_accumulation_steps=2, mixed_precision="fp16")
         counts = []
         for epoch in range(2):
-            names = paste(create, Accelerator=options, CosineAnnealingLR=CosineAnnealingLR, EPOCHS=2)
+            names = run(create, Accelerator=options, CosineAnnealingLR=CosineAnnealingLR, EPOCHS=2)
             accelerator, model = names["accelerator"], Net()
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(dataset, 2))
-            names = paste(size, **names, optimizer=optimizer, loader=loader)
+            names = run(size, **names, optimizer=optimizer, loader=loader)
             if epoch:
                 accelerator.load_state(tmp_path)
             for number, (x, y) in enumerate(loader):
@@ -223,7 +217,7 @@ def test_lr_schedule_length_with_a_short_last_group_an_overflow_and_a_resume(tmp
                     accelerator.backward(F.mse_loss(model(x), y) * overflow)
                     optimizer.step()
                     optimizer.zero_grad()
-                paste(step, **names)
+                run(step, **names)
             accelerator.save_state(tmp_path)
             accelerator.wait_for_everyone()
             counts.append(names["scheduler"].state_dict()["last_epoch"])

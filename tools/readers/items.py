@@ -10,7 +10,7 @@ from nbformat.v4 import output_from_msg
 
 from pitfalls.exercises import RIGHT, WRONG
 from tools import ROOT, notebooks
-from tools.readers.trials import Answer, Paste, Trials, edited, starts_ranks
+from tools.readers.trials import Answer, Paste, Trials, edited
 from tools.two_nodes.layout import without_hidden_gpus
 
 # A trial that fails in one of these ways has a typing error, and shows nothing.
@@ -82,7 +82,8 @@ class Pasted(_Trial):
         printed, error = self.afresh(cured)
         if error:
             self.fail(f"Pasted, the block does not cure the program:\n{printed}{error}")
-        if starts_ranks(cured) and not self.paste.one_node and os.environ["PITFALLS_GPUS"] == "virtual":
+        can_spread = not self.paste.one_node and os.environ["PITFALLS_GPUS"] == "virtual"
+        if can_spread and notebooks.starts_ranks(cured):
             printed, error = self.afresh([f"{_LAYOUT}; _.SPREAD.start()", *map(without_hidden_gpus, cured)])
             self.run([f"{_LAYOUT}; _.SPREAD.stop()"])
             if error:

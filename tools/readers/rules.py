@@ -9,7 +9,7 @@ from typing import Any
 
 from tools import notebooks, proofs
 from tools.readers.blocks import Block, blocks_of, paragraphs_in
-from tools.readers.trials import Trials
+from tools.readers.trials import Trials, broken_program
 
 FEWEST_WRONG_ANSWERS = 2
 # Every training script has these, so a block need not import them.
@@ -47,10 +47,8 @@ def _block_problems(block: Block, notebook: Any) -> Iterator[str]:
     except SyntaxError as error:
         yield f"copies as invalid Python: {error}"
         return
-    cells = notebooks.code_cells(notebook)
-    broken = cells[: cells.index((notebooks.code_cells(notebook, "broken") or cells)[0]) + 1]
-    trees = [proofs.parse(cell.source) for cell in cells]
-    known = USUAL_IMPORTS.union(_imported(tree), *map(_used, trees[1 : len(broken)]))
+    trees = [proofs.parse(cell.source) for cell in notebooks.code_cells(notebook)]
+    known = USUAL_IMPORTS.union(_imported(tree), *map(_used, trees[1 : len(broken_program(notebook))]))
     if missing := (_used(tree) & {name for each in trees for name in _imported(each)}) - known:
         yield f"must import {', '.join(sorted(missing))}: the broken program does not use that"
 

@@ -1,6 +1,5 @@
 """What to try with a chapter, and the programs that this makes."""
 
-import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,12 @@ from tools import ROOT, notebooks, proofs
 from tools.readers import blocks
 
 FOLDER = ROOT / "tests/chapters"
+
+
+def broken_program(notebook: Any) -> list[Any]:
+    """The code cells up to the first broken one. If none is broken, only the cell of imports."""
+    code = notebooks.code_cells(notebook)
+    return code[: code.index((notebooks.code_cells(notebook, "broken") or code)[0]) + 1]
 
 
 def edited(cells: list[str], edits: list[list[str]]) -> list[str]:
@@ -60,7 +65,7 @@ class Paste:
     def _program(self, notebook: Any) -> list[str]:
         code = notebooks.code_cells(notebook)
         if self.cells is None:
-            chosen = code[: code.index((notebooks.code_cells(notebook, "broken") or code)[0]) + 1]
+            chosen = broken_program(notebook)
         else:
             chosen = [code[0]]
             for text in self.cells:
@@ -113,7 +118,3 @@ def trials_of(notebook_path: Path) -> Trials:
             paste["put"] = [Put(**each) for each in paste["put"]]
     kinds = {"paste": Paste, "wrong": Answer, "right": Answer}
     return Trials(**{key: [kinds[key](**each) for each in entries] for key, entries in fields.items()})
-
-
-def starts_ranks(cells: list[str]) -> bool:
-    return any(re.search(r"\blaunch\(|\bnproc\b", cell) for cell in cells)

@@ -1,7 +1,6 @@
 """Runs each fixed cell with its ranks spread over two nodes, where RANK and LOCAL_RANK differ."""
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
@@ -15,8 +14,8 @@ _SECONDS = 600  # for one chapter
 
 def _has_ranks_and_fixes(path: Path) -> bool:
     notebook = notebooks.read_plainly(path)
-    code = "\n".join(cell.source for cell in notebooks.code_cells(notebook))
-    return bool(notebooks.code_cells(notebook, "fixed") and re.search(r"\blaunch\(|\bnproc\b", code))
+    code = [cell.source for cell in notebooks.code_cells(notebook)]
+    return bool(notebooks.code_cells(notebook, "fixed") and notebooks.starts_ranks(code))
 
 
 def _passes(path: Path) -> bool:
