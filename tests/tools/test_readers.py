@@ -106,6 +106,7 @@ TWO_WRONG = [Answer("one", []), Answer("two", [])]
         (BLOCK, WHOLE, TWO_WRONG, None),
         ("No code.", [], TWO_WRONG, "no block to paste"),
         (BLOCK, [Paste("assert results", [Put("1.1-3")])], TWO_WRONG, "part 1.4 .* pasted by no trial"),
+        (f"{BLOCK}\n- Or:\n  ```python\n  gpu = 2\n  ```", WHOLE, TWO_WRONG, "part 2.1 .* no trial"),
         (BLOCK, [Paste("print(results)")], TWO_WRONG, "asserts nothing"),
         (BLOCK, [Paste("assert results", no_fault="None")], TWO_WRONG, "must cure a broken program"),
         (BLOCK, WHOLE, TWO_WRONG[:1], "at least 2 wrong answers"),

@@ -27,7 +27,7 @@ class Block:
 
 
 def blocks_of(notebook: Any) -> list[Block]:
-    found = re.findall(r"(?ms)^```(\w*)\n(.*?)\n```$", notebook.cells[0].source)
+    found = re.findall(r"(?ms)^ *```(\w*)\n(.*?)\n *```$", notebook.cells[0].source)
     return [Block(language, text) for language, text in found if language != "text"]
 
 
