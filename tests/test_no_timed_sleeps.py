@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tools import ROOT
+
 SLEEP = re.compile(r"""\b(?:sleep(?:\(|["', ]+(?=\d))|wait_for_timeout\()([\d.]*)""")
 LOOP = re.compile(r"(?<![a-z])(?:while\b.*:|until\b.*; do)|\\nwhile\b.*:")
 FOR_EVER = 60  # seconds
@@ -39,6 +41,7 @@ def test_no_test_sleeps_for_a_while():
     paths = [
         path for suffix in ("py", "toml", "sh") for path in here.parent.rglob(f"*.{suffix}") if path != here
     ]
+    paths += (ROOT / "tools/parity").glob("*.txt")
     assert len(paths) > 100
     assert [f"{path}:{number}" for path in paths for number in timed_sleeps(path.read_text("utf-8"))] == []
 

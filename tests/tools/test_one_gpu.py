@@ -278,8 +278,9 @@ def test_a_difference_on_the_real_gpu_goes_into_both_records(mock_gpu, tmp_path)
     assert entry.values == {"outcome": "something else"} and "def start_nccl" in entry.program["shared"]
 
 
-def test_if_nccl_refuses_to_share_the_gpu_nothing_with_ranks_counts_as_run(mock_gpu):
-    mock_gpu.answers = {session.SHARING.name: "DistBackendError"}
+@pytest.mark.parametrize("refusal", ["DistBackendError", ChildProcessError()])
+def test_if_nccl_refuses_to_share_the_gpu_nothing_with_ranks_counts_as_run(mock_gpu, refusal):
+    mock_gpu.answers = {session.SHARING.name: refusal}
     status, run = mock_gpu()
     assert (status, list(run.failures), run.chapters) == (
         1,

@@ -63,7 +63,10 @@ class Session:
 
     def _try_sharing(self) -> None:
         print("Can two ranks share the GPU?", end=" ", flush=True)
-        probe = sides.run([SHARING], 1, virtual=False, deadline=self.run.deadline).get(SHARING.name)
+        try:
+            probe = sides.run([SHARING], 1, virtual=False, deadline=self.run.deadline).get(SHARING.name)
+        except ChildProcessError as error:  # the cases of one rank are still worth having
+            probe = sides.Outcome(str(error), log="")
         if probe and SHARING.is_expected(probe.text):
             self.record.nccl = ".".join(re.findall(r"\d+", probe.text.rpartition("(")[2]))
         elif probe:
