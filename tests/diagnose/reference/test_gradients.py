@@ -44,6 +44,24 @@ def test_what_counts_as_a_gap(gaps, is_low_precision, found):
     assert (ids(result), len(result.equal)) == (found, 0 if found else 3)
 
 
+@pytest.mark.parametrize(
+    ("odd", "found", "words"),
+    [
+        ({"factor": 1.6}, "gradient-scale", "1 of 3 gradients have twice the scale"),
+        ({"factor": 0.4}, "gradient-scale", "1 of 3 gradients have half of the scale"),
+        ({"factor": 1.3}, "per-rank-statistics", "No one factor"),
+        ({"factor": 1.6, "sideways": 0.1}, "per-rank-statistics", "No one factor"),
+    ],
+)
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_factor_in_some_parameters_is_found_after_clipping_has_scaled_them_all(odd, found, words, place):
+    gaps = [gap("Net.before", factor=0.8), gap("Net.router", factor=0.8)]
+    gaps.insert(place, gap("Net.experts", **odd))
+    (finding,) = verdict({"gaps": gaps}).findings
+    assert finding.id == found and words in finding.message
+    assert (finding.names == ("experts",)) == (found == "gradient-scale")
+
+
 @pytest.mark.parametrize("gaps", [[], [gap(size=0)], [gap(size=math.inf)]])
 def test_nothing_to_compare_is_no_pass(gaps):
     result = verdict({"gaps": gaps})

@@ -110,6 +110,9 @@ def from_the_shape(step: Measurement) -> Explanation:
     if (multiple := step.factor_of(step.whole)) is not None:
         sentence = f"They are {multiple:.3g} times as large. Check the count that the loss is divided by."
         return Explanation("gradient-scale", sentence, None, ("mean-of-means",))
+    if step.odd_ones:
+        sentence = "Check over which ranks those are summed, and what they are divided by."
+        return Explanation("gradient-scale", sentence)
     has_shares = step.one.is_split or len(step.ranks) == 1
     if has_shares and len(step.differing) > len(step.significant) / 2:
         sentence = "No one factor explains it, so something is computed from each GPU's share of the batch."
@@ -132,6 +135,11 @@ def _measured(step: Measurement, names: list[str]) -> str:
     if factor := step.factor:
         subject = "Every gradient is" if is_all else f"{len(names)} of {len(step.gaps)} gradients are"
         return f"{subject} {times(factor)} one GPU's on the same samples: a gap of {gap}, in {shown}."
+    if step.odd_ones:
+        return (
+            f"Compared with one GPU's on the same samples, {len(names)} of {len(step.gaps)} gradients have "
+            f"{times(step.odd_ones[1])} the scale of the rest: a gap of {gap}, in {shown}."
+        )
     if not step.differing:
         return "The gradients equal one GPU's only while their norm is below the limit of clipping."
     where = "most of all in" if is_all else "in"
@@ -139,7 +147,8 @@ def _measured(step: Measurement, names: list[str]) -> str:
 
 
 def finding(step: Measurement, cause: Explanation) -> Finding:
-    gaps = sorted(step.differing or step.significant, key=lambda gap: -round(distance(gap), 3))
+    wrong = step.odd_ones[0] if step.odd_ones and not step.factor else step.differing or step.significant
+    gaps = sorted(wrong, key=lambda gap: -round(distance(gap), 3))
     has_one_model = len({gap.name.partition(".")[0] for gap in step.gaps if "." in gap.name}) == 1
     names = [gap.name.split(".", 1)[-1] if has_one_model else gap.name for gap in gaps]
     return Finding(

@@ -109,6 +109,21 @@ class Measurement:
         ratio = simple_ratio(self.factor_of(_total(self.differing)) or 0, self.size, self.tolerance)
         return self.factor_before_clipping or (None if ratio == 1 else ratio)
 
+    @cached_property
+    def odd_ones(self) -> tuple[list[Gap], Fraction] | None:
+        """The parameters that are off by a simple ratio against the others, and that ratio.
+
+        If only some gradients have a wrong factor, clipping spreads it: then all differ, by two factors.
+        """
+        groups: dict[Fraction | None, list[Gap]] = {}
+        for gap in self.significant:
+            relative = (self.factor_of(gap) or 0) / (self.factor_of(self.significant[0]) or math.inf)
+            groups.setdefault(simple_ratio(relative, self.size, self.tolerance), []).append(gap)
+        ratios = sorted(filter(None, groups), key=lambda ratio: (len(groups[ratio]), -ratio))
+        if len(ratios) != 2 or None in groups:
+            return None
+        return groups[ratios[0]], ratios[0] / ratios[1]
+
     @property
     def is_empty(self) -> bool:
         return not math.isfinite(self.whole.one) or not (self.whole.one or self.whole.ranks)
