@@ -1,5 +1,6 @@
 """The blocks of the chapters on FSDP, tensor and pipeline parallelism, run together against one process."""
 
+import functools
 import os
 
 import pytest
@@ -88,6 +89,12 @@ class Attention(nn.Module):
         return x + self.out(self.q_norm(heads).flatten(1))
 
 
+def clip_as_the_drift_chapter_says(dp_size):
+    """Call it in a rank, since it changes torch."""
+    if torch.__version__ < (2, 12) and dp_size == 1:
+        nn.utils.clip_grad_norm_ = functools.partial(nn.utils.clip_grad_norm_, foreach=False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dp_size, dtype", [(1, None), (2, None), (2, torch.bfloat16)])
 def test_tensor_parallelism_with_meta_init_fsdp_accumulation_and_clipping(tmp_path, dp_size, dtype):
@@ -102,6 +109,7 @@ def test_tensor_parallelism_with_meta_init_fsdp_accumulation_and_clipping(tmp_pa
         if dp_size > 1:
             fully_shard(model, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
         paste("meta-init", "1", {})["materialize"](model, path)
+        clip_as_the_drift_chapter_says(dp_size)
         mine = slice(mesh["dp"].get_local_rank(), None, dp_size)
         return accumulate_and_clip(model, X[mine].cuda(), Y[mine].cuda(), fsdp2_clipping(model))
 
@@ -118,9 +126,12 @@ def test_what_the_drift_chapter_warns_of():
         layer = fully_shard(nn.Linear(4, 4))
         layer.weight.register_hook(calls.append)
         layer(X.cuda()).sum().backward()
-        return model.q_norm.weight.requires_grad, calls
+        model(X.cuda()).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        is_clipped = model.q_norm.weight.grad.full_tensor().norm().item() < 2e-3
+        return model.q_norm.weight.requires_grad, calls, is_clipped
 
-    assert on_two_nodes(main) == [(True, [])] * 2
+    assert on_two_nodes(main) == [(True, [], torch.__version__ >= (2, 12))] * 2
 
 
 def test_the_drift_chapters_block_refuses_weights_that_came_untied():
@@ -301,6 +312,7 @@ def test_tensor_parallelism_skips_a_bad_batch_and_resumes(tmp_path, dp_size):
         mesh = init_device_mesh("cuda", (dp_size, 2), mesh_dim_names=("dp", "tp"))
         mine = slice(mesh["dp"].get_local_rank(), None, dp_size)
         names = paste("loss-scaling", "1.1", paste("sharded-checkpoint", "1", paste("meta-init", "1", {})))
+        clip_as_the_drift_chapter_says(dp_size)
         for resumed in (False, True):
             with torch.device("meta"):
                 model = Attention()
