@@ -60,6 +60,11 @@ def apply(patterns: dict[str, str], text: str) -> str:
     return text
 
 
+def _unwrapped(text: str) -> str:
+    """`pitfalls explain` wraps the lines that it quotes, at other words in each release's message."""
+    return re.sub(r"\n +> ", " ", text)
+
+
 def agree_in_any_wording(got: list[Any], stored: list[Any], chapter: Chapter | None) -> bool:
     """Whether a cell ended as stored: with no error, or one of that type which its chapter explains.
 
@@ -71,6 +76,6 @@ def agree_in_any_wording(got: list[Any], stored: list[Any], chapter: Chapter | N
         return False
     if ("Traceback" in printed(got)) != ("Traceback" in printed(stored)):
         return False
-    if chapter and explains(chapter, f"{printed(stored)}\n{expected}"):
-        return explains(chapter, f"{printed(got)}\n{error}")
+    if chapter and explains(chapter, _unwrapped(f"{printed(stored)}\n{expected}")):
+        return explains(chapter, _unwrapped(f"{printed(got)}\n{error}"))
     return True

@@ -133,9 +133,10 @@ def sharded(model):
     return fully_shard(model)
 
 
+BROADCAST = "broadcast_buffers" if torch.__version__ < (2, 13) else "forward_sync_buffers"
 WRAPPERS = {
     "DDP": DDP,
-    "DDP without the broadcast": lambda model: DDP(model, forward_sync_buffers=False),
+    "DDP without the broadcast": lambda model: DDP(model, **{BROADCAST: False}),
     "SyncBatchNorm": lambda model: DDP(nn.SyncBatchNorm.convert_sync_batchnorm(model)),
     "FSDP": sharded,
 }

@@ -93,20 +93,19 @@ def bare_python(folder, *names):
     """An environment with links to these packages and what they require. It has no pip, like uv's."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
-    wanted, seen = list(names), set()
+    wanted, seen = list(map(Requirement, names)), set()
     while wanted:
-        package = importlib.metadata.distribution(wanted.pop())
-        if package.name in seen or package.name in (
-            "psutil",
-            "cloudpickle",
-        ):  # older ipykernels need the first
+        needed = wanted.pop()
+        if needed in seen or needed.name in ("psutil", "cloudpickle"):  # older ipykernels need the first
             continue
-        seen.add(package.name)
+        seen.add(needed)
+        package = importlib.metadata.distribution(needed.name)
         for top in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(package.locate_file(top))
-        required = map(Requirement, package.requires or [])
-        wanted += [each.name for each in required if not each.marker or each.marker.evaluate({"extra": ""})]
+        for each in map(Requirement, package.requires or []):
+            if not each.marker or any(each.marker.evaluate({"extra": name}) for name in {"", *needed.extras}):
+                wanted.append(each)
     return str(folder / "bin/python")
 
 
