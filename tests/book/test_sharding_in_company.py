@@ -1,6 +1,5 @@
 """The blocks of the chapters on FSDP, tensor and pipeline parallelism, run together against one process."""
 
-import functools
 import os
 
 import pytest
@@ -89,10 +88,14 @@ class Attention(nn.Module):
         return x + self.out(self.q_norm(heads).flatten(1))
 
 
-def clip_as_the_drift_chapter_says(dp_size):
-    """Call it in a rank, since it changes torch."""
-    if torch.__version__ < (2, 12) and dp_size == 1:
-        nn.utils.clip_grad_norm_ = functools.partial(nn.utils.clip_grad_norm_, foreach=False)
+def block_in_the_text(chapter, word):
+    cells = notebooks.read_plainly(ROOT / f"notebooks/{chapter}.ipynb").cells
+    (text,) = (cell.source for cell in cells if word in cell.source)
+    return text.split("```")[1].removeprefix("python")
+
+
+def sum_partial_gradients(model):
+    exec(block_in_the_text("model-parallel/replicated-weights-drift", "On an older torch"), {"model": model})
 
 
 @pytest.mark.slow
@@ -109,9 +112,14 @@ def test_tensor_parallelism_with_meta_init_fsdp_accumulation_and_clipping(tmp_pa
         if dp_size > 1:
             fully_shard(model, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
         paste("meta-init", "1", {})["materialize"](model, path)
-        clip_as_the_drift_chapter_says(dp_size)
         mine = slice(mesh["dp"].get_local_rank(), None, dp_size)
-        return accumulate_and_clip(model, X[mine].cuda(), Y[mine].cuda(), fsdp2_clipping(model))
+
+        def clip():
+            if torch.__version__ < (2, 12) and dp_size == 1:
+                sum_partial_gradients(model)
+            return fsdp2_clipping(model)()
+
+        return accumulate_and_clip(model, X[mine].cuda(), Y[mine].cuda(), clip)
 
     results = on_two_nodes(main, 2 * dp_size)
     close = 0.01 if dtype else 1e-5
@@ -126,12 +134,23 @@ def test_what_the_drift_chapter_warns_of():
         layer = fully_shard(nn.Linear(4, 4))
         layer.weight.register_hook(calls.append)
         layer(X.cuda()).sum().backward()
-        model(X.cuda()).sum().backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
-        is_clipped = model.q_norm.weight.grad.full_tensor().norm().item() < 2e-3
-        return model.q_norm.weight.requires_grad, calls, is_clipped
+        return model.q_norm.weight.requires_grad, calls
 
-    assert on_two_nodes(main) == [(True, [], torch.__version__ >= (2, 12))] * 2
+    assert on_two_nodes(main) == [(True, [])] * 2
+
+
+def test_only_an_older_torch_needs_partial_gradients_summed_before_clipping():
+    def is_clipped(sums_first):
+        model = Attention().cuda()
+        paste("replicated-weights-drift", "1", {"model": model, "tp_mesh": init_device_mesh("cuda", (2,))})
+        model(X.cuda()).sum().backward()
+        if sums_first:
+            sum_partial_gradients(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        return model.q_norm.weight.grad.full_tensor().norm().item() < 2e-3
+
+    results = on_two_nodes(lambda rank: (is_clipped(False), is_clipped(True)))
+    assert results == [(torch.__version__ >= (2, 12), True)] * 2
 
 
 def test_the_drift_chapters_block_refuses_weights_that_came_untied():
@@ -224,9 +243,6 @@ def test_lora_with_meta_init_both_kinds_of_checkpointing_accumulation_and_clippi
 
 
 def test_batchnorm_as_a_float32_unit_under_a_bfloat16_policy():
-    cells = notebooks.read_plainly(ROOT / "notebooks/fsdp/fsdp-mixed-dtypes.ipynb").cells
-    (text,) = (cell.source for cell in cells if "_BatchNorm" in cell.source)
-
     def build():
         return Stack(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)))
 
@@ -234,7 +250,7 @@ def test_batchnorm_as_a_float32_unit_under_a_bfloat16_policy():
         model = build()
         names = {"nn": nn, "torch": torch, "fully_shard": fully_shard, "model": model}
         names["MixedPrecisionPolicy"] = MixedPrecisionPolicy
-        exec(text.split("```")[1].removeprefix("python"), names)
+        exec(block_in_the_text("fsdp/fsdp-mixed-dtypes", "_BatchNorm"), names)
         paste("fsdp-mixed-dtypes", "2", {"model": model})
         return accumulate_and_clip(model, X.cuda(), 3 * Y.cuda()), whole(model.buffers())
 
@@ -312,7 +328,6 @@ def test_tensor_parallelism_skips_a_bad_batch_and_resumes(tmp_path, dp_size):
         mesh = init_device_mesh("cuda", (dp_size, 2), mesh_dim_names=("dp", "tp"))
         mine = slice(mesh["dp"].get_local_rank(), None, dp_size)
         names = paste("loss-scaling", "1.1", paste("sharded-checkpoint", "1", paste("meta-init", "1", {})))
-        clip_as_the_drift_chapter_says(dp_size)
         for resumed in (False, True):
             with torch.device("meta"):
                 model = Attention()
@@ -327,6 +342,8 @@ def test_tensor_parallelism_skips_a_bad_batch_and_resumes(tmp_path, dp_size):
             for factor in (1, torch.nan if rank < 2 else 1):  # only the first group has the bad batch
                 optimizer.zero_grad()
                 F.mse_loss(model(factor * X[mine].cuda()), Y[mine].cuda()).backward()
+                if torch.__version__ < (2, 12) and dp_size == 1:
+                    sum_partial_gradients(model)
                 guard.step()
             assert guard.skipped == 1
             if not resumed:
