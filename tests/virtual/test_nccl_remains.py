@@ -41,7 +41,10 @@ def chain(rank, prefix, hang):
         dist.all_reduce(ones(1), group=group)
     dist.barrier()
     # The timeouts differ, so that rank 0 hears the signal before its own.
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.3 if rank == 1 else 1.2), mine[-1])
+    c10d = dist.distributed_c10d
+    (getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout)(
+        timedelta(seconds=0.3 if rank == 1 else 1.2), mine[-1]
+    )
     if rank == 2:
         hang()
     dist.all_reduce(ones(2, 3), group=mine[-1])
