@@ -62,6 +62,14 @@ def test_a_factor_in_some_parameters_is_found_after_clipping_has_scaled_them_all
     assert (finding.names == ("experts",)) == (found == "gradient-scale")
 
 
+@pytest.mark.parametrize(("norm", "names"), [(1.7, {"first", "second"}), (0.9, {"head"})])
+def test_the_norm_before_clipping_says_which_group_is_wrong(norm, names):
+    gaps = [gap("Net.first", factor=1.2), gap("Net.second", factor=1.2), gap("Net.head", factor=0.6)]
+    ranks = [{"clips": [Clip(norm, LINE)]}] * 2
+    (finding,) = verdict({"gaps": gaps, "clips": [Clip(1, LINE)]}, ranks=ranks).findings
+    assert set(finding.names) == names
+
+
 @pytest.mark.parametrize("gaps", [[], [gap(size=0)], [gap(size=math.inf)]])
 def test_nothing_to_compare_is_no_pass(gaps):
     result = verdict({"gaps": gaps})

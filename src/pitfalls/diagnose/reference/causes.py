@@ -111,7 +111,7 @@ def from_the_shape(step: Measurement) -> Explanation:
         sentence = f"They are {multiple:.3g} times as large. Check the count that the loss is divided by."
         return Explanation("gradient-scale", sentence, None, ("mean-of-means",))
     if step.odd_ones:
-        sentence = "Check over which ranks those are summed, and what they are divided by."
+        sentence = "Check over which ranks each of the two groups is summed, and what it is divided by."
         return Explanation("gradient-scale", sentence)
     has_shares = step.one.is_split or len(step.ranks) == 1
     if has_shares and len(step.differing) > len(step.significant) / 2:

@@ -122,6 +122,8 @@ class Measurement:
         ratios = sorted(filter(None, groups), key=lambda ratio: (len(groups[ratio]), -ratio))
         if len(ratios) != 2 or None in groups:
             return None
+        if self.clip_norms:  # the norm before clipping says if the wrong ones are too large or too small
+            ratios.sort(reverse=self.clip_norms[0] > 1)
         return groups[ratios[0]], ratios[0] / ratios[1]
 
     @property
