@@ -16,6 +16,7 @@ from tools.readers.blocks import in_short
 JOB_FILE = in_short("preemption", "3")
 
 
+@pytest.mark.slow
 def test_the_real_torchrun_is_stopped_and_requeued():
     assert logged(JOB_FILE, "--nodes=1 --gpus-per-node=1", real_torchrun=True) == ["saved", "finished"]
 

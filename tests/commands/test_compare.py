@@ -125,6 +125,7 @@ def test_a_resume_needs_buffers_and_frozen_models_and_must_not_start_again(gpus,
     assert "KeyError()" in headline and result.missing and not result.checked
 
 
+@pytest.mark.slow
 def test_two_runs_of_one_process_from_the_command_line(python, script, tmp_path):
     name = script("""
         import sys, torch

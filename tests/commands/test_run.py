@@ -111,6 +111,7 @@ def test_run_refuses_bad_input(python, args, message):
 COUNT = "import torch; print(torch.cuda.device_count())"
 
 
+@pytest.mark.slow
 def test_run_takes_a_module_and_a_shell_script_that_overwrites_pythonpath(python, script, tmp_path):
     script(COUNT)
     (tmp_path / "job.sh").write_text(f"PYTHONPATH=. {sys.executable} train.py\nexit 3")
@@ -145,6 +146,7 @@ def test_an_empty_entry_of_pythonpath_still_means_the_current_folder(python, tmp
     assert python(*RUN, "scripts/train.py", env={"PYTHONPATH": "lib:"}).stdout == "found\n"
 
 
+@pytest.mark.slow
 def test_ranks_get_what_torchrun_gives(python, script, tmp_path):
     name = script("""
         import json, os, sys
@@ -196,6 +198,7 @@ def test_each_node_counts_its_gpus_from_zero(python, script):
     assert sorted(result.stdout.splitlines()) == expected, result.stderr
 
 
+@pytest.mark.slow
 def test_rank_for_local_rank_fails_on_the_second_node(python, script):
     result = python(*RUN, "--nodes", "2", script(NODES), "RANK")
     assert "invalid device ordinal" in result.stderr and "rank 1 exited with status 1" in result.stderr

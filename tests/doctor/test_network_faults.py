@@ -30,6 +30,7 @@ def report(nodes, faults, launcher=namespaces.srun, **options):
     return " ".join(result.stdout.split())
 
 
+@pytest.mark.slow
 def test_a_healthy_pair_under_torchrun(nodes):
     for node in nodes:
         node.add_dead_end("docker0", "172.17.0.1/16")

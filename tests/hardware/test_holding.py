@@ -84,6 +84,7 @@ def test_a_probes_answer(rehearsal):
     assert "gave no answer" in complaint
 
 
+@pytest.mark.slow
 def test_an_operators_answers(rehearsal, monkeypatch):
     ask, asked = holding.operators.ask, {}
 
@@ -107,6 +108,7 @@ def test_an_operators_answers(rehearsal, monkeypatch):
         assert complaint.startswith(f"operators: mv: {question}\n")
 
 
+@pytest.mark.slow
 def test_peaks_within_the_stated_error_of_fit(rehearsal):
     complaints, ours = hold("peaks", record := rehearsal("peaks"))
     assert complaints == []
@@ -130,6 +132,7 @@ def test_the_allocators_trace(rehearsal):
     assert "has_same_segments=False" in complaint
 
 
+@pytest.mark.slow
 def test_explain_names_the_planted_culprit_and_chapter(rehearsal):
     record = rehearsal("incidents")
     assert hold("incidents", record)[0] == []

@@ -39,6 +39,7 @@ def test_the_compiler_loads_only_when_needed_and_still_runs_eagerly(python):
     assert result.stdout.endswith("\nFalse\ntensor([2.]) cuda:0\nforce_eager\n"), result.stderr
 
 
+@pytest.mark.slow
 def test_an_import_hook_of_the_old_kind_does_not_stop_the_compiler_loading(python):
     program = """
         import sys, torch, pitfalls
@@ -53,6 +54,7 @@ def test_an_import_hook_of_the_old_kind_does_not_stop_the_compiler_loading(pytho
     assert result.stdout.endswith("\nforce_eager\n"), result.stderr
 
 
+@pytest.mark.slow
 def test_the_compiler_works_after_a_block_that_first_needed_it(python):
     program = """
         import torch, pitfalls

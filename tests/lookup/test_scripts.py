@@ -24,6 +24,7 @@ from tests.lookup.logs import (
     PREFIX,
     messages_of_the_book,
 )
+from tests.shares import in_shares
 
 EXAMINED = rules("logs")["examined"]
 
@@ -60,7 +61,8 @@ def test_a_disguised_log_gets_the_clean_logs_answer(disguise):
     assert not any(each["sure"] for log in guessed for each in in_python(disguised(disguise, log))["answers"])
 
 
-def test_the_page_agrees_with_python(scripts):
+@pytest.mark.parametrize("share", in_shares(5))
+def test_the_page_agrees_with_python(scripts, share):
     texts = [text for _, text, _ in CASES]
     texts += [disguised(name, text) for kind, text, _ in CASES if kind == "error" for name in DISGUISES]
     texts += [log for log, _ in JOBS.values()] + [text for _, text, _ in messages_of_the_book()]
@@ -73,6 +75,7 @@ def test_the_page_agrees_with_python(scripts):
     halves = [PREFIX[:60].encode(), PREFIX[60:].encode()]
     false_header = gzip.compress(b"\x1f\x8b\x08\x00\n", compresslevel=0)
     texts += [b"".join(map(gzip.compress, halves)), false_header + gzip.compress(PREFIX.encode())]
+    texts = texts[share]
     script = """async json => JSON.stringify(await Promise.all(JSON.parse(json).map(
         each => lookup.investigate(each.map ? new Uint8Array(each) : each).catch(e => e.message))))"""
     shown = json.loads(scripts.evaluate(script, json.dumps(texts, default=list)))

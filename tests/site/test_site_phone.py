@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.shares import in_shares
+
 CHAPTER = "notebooks/data-parallel/stranded-tensor.html"
 PHONE = {"width": 390, "height": 700}
 LAPTOP = {"width": 1280, "height": 800}
@@ -79,14 +81,16 @@ def faults_at(frame, size):
     return {name: count for name, count in found.items() if count}
 
 
-def test_every_page_loads_cleanly_and_can_be_read_on_a_phone_and_a_laptop(frame, site):
+@pytest.mark.parametrize("share", in_shares(5))
+def test_every_page_loads_cleanly_and_can_be_read_on_a_phone_and_a_laptop(frame, site, share):
+    paths = [path for path in sorted(site.rglob("*.html")) if "_static" not in path.parts]
+    paths.remove(site / "index.html")  # that one redirects
     faults = {}
-    for path in sorted(site.rglob("*.html")):
-        if "_static" not in path.parts and path != site / "index.html":  # that one redirects
-            load(frame, path)
-            for size in (PHONE, LAPTOP):
-                if found := faults_at(frame, size):
-                    faults[path.stem, size["width"]] = found
+    for path in paths[share]:
+        load(frame, path)
+        for size in (PHONE, LAPTOP):
+            if found := faults_at(frame, size):
+                faults[path.stem, size["width"]] = found
     assert not faults, "\n".join(map(str, faults.items()))
 
 

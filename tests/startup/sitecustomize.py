@@ -18,3 +18,6 @@ def _skip_collections_at_exit():
 young, middle, _ = gc.get_threshold()
 gc.set_threshold(young, middle, 100)
 atexit.register(_skip_collections_at_exit)
+
+# With jsonschema, nbformat would take a second to build this grammar for IRIs, of which notebooks have none.
+sys.modules["rfc3987_syntax"] = None

@@ -143,6 +143,7 @@ def follow(window, link, heading):
     expect(target).to_be_in_viewport(timeout=60_000)
 
 
+@pytest.mark.slow
 def test_a_reader_goes_from_the_contents_to_a_chapter_and_on_to_the_reference(window, address, folder):
     name = "notebooks/ddp/unused-parameters.ipynb"
     tracked = (ROOT / name).read_bytes()
@@ -194,6 +195,7 @@ def test_links_lead_to_sections_here_in_another_chapter_and_in_a_page(window, ad
         (folder / name).unlink()
 
 
+@pytest.mark.slow
 def test_a_download_folds_its_first_cell_and_its_links_lead_somewhere(window, address, folder):
     notebook = made_up("[here](#why-no_sync-and-when) [page](../../book/running.md)")
     copy = colab.standalone(notebook, "notebooks/part/made-up", colab.setup_cell(None), None)

@@ -206,6 +206,7 @@ def test_the_sanitiser_is_narrow():
         assert not is_noticed(old, new), old
 
 
+@pytest.mark.slow
 def test_refresh_changes_nothing_when_nothing_changed(tmp_path):
     path = tmp_path / CHAPTER.name
     path.write_bytes(CHAPTER.read_bytes())

@@ -48,6 +48,7 @@ def notebook_of(folder, *cells):
     return folder / "a.ipynb"
 
 
+@pytest.mark.slow
 def test_a_chapter_is_adapted_says_so_and_never_falls_back(tmp_path):
     falls_back = "with virtual_gpus(2):\n    pass"
     setup = nbformat.v4.new_code_cell(falls_back, metadata={"tags": ["setup"]})
@@ -69,6 +70,7 @@ def test_a_chapter_that_ends_its_process_fails_even_with_status_0(tmp_path):
     assert "status 0" in result.failure["cell 2"]
 
 
+@pytest.mark.slow
 def test_ranks_on_one_real_gpu_are_different_hosts_to_nccl(python):
     program = """
         import json, os
@@ -122,6 +124,7 @@ def questions(name, waits):
 """
 
 
+@pytest.mark.slow
 def test_operators_go_on_in_a_fresh_process_after_a_crash(tmp_path):
     answer = operators.ask({"shared": SPOILS, "names": ["crashes", "sound"]}, Run(False), tmp_path)
     assert answer == Answer({"crashes": {"first": "(it crashed or hung)"}, "sound": {"first": "fine"}})
@@ -184,6 +187,7 @@ def test_a_hang_needs_both_its_lines_and_a_sound_job_no_report(function, status,
     assert (not job.fault(status, output, virtual=False)) == passes
 
 
+@pytest.mark.slow
 def test_a_hang_is_rehearsed_and_then_ended(tmp_path):
     (job,) = (job for job in hangs.jobs() if job.function == "both_receive_first")
     assert hangs.attempt(job, Run(True), tmp_path) == {}

@@ -42,6 +42,7 @@ def test_two_sides_that_both_crash_agree_only_if_that_is_expected():
     assert not sides.difference(parity.Program("a", 1, "", crash.text), crash, crash)
 
 
+@pytest.mark.slow
 def test_parity_check_lists_a_difference(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so the "real" side has no GPU
     same, different = (

@@ -89,6 +89,7 @@ def report(tmp_path_factory):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "complaint"), [(name, complaint) for name, _, complaint in CASES])
 def test_a_trial_fails_for_its_reason_only(report, name, complaint):
     assert f"::{name} {'FAILED' if complaint else 'PASSED'}" in report

@@ -33,6 +33,7 @@ def test_the_sweep_notices_a_wrong_device_or_value(monkeypatch, fault, error):
         samples.check_operator("abs", limit=1)
 
 
+@pytest.mark.slow
 def test_a_sample_of_pytorchs_nccl_tests():
     found = distributed.outcomes("^test_(all_gather_v_cuda|all_gather|ddp_uneven_inputs)$")
     assert found["test_all_gather_v_cuda"].count() == 1

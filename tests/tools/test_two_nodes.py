@@ -28,6 +28,7 @@ def notebook(path, *cells):
     return str(path)
 
 
+@pytest.mark.slow
 def test_the_global_rank_as_a_device_fails_and_the_local_rank_passes(tmp_path, capsys):
     right = notebook(
         tmp_path / "right.ipynb",

@@ -310,6 +310,7 @@ def test_communication_hooks(hook):
         torch.testing.assert_close(found, torch.full((8, 8), 2.0), rtol=0.03 * ("Power" in hook), atol=0)
 
 
+@pytest.mark.slow
 def test_a_process_may_end_with_work_still_queued(python):
     program = """
         import os, torch, torch.distributed as dist

@@ -22,6 +22,7 @@ TOKENS = {
 }
 
 
+@pytest.mark.slow
 def test_losses_over_padded_tokens_with_dropout_and_workers(verdicts):
     source = """
         lengths = [2, 3, 9, 1, 7, 2, 8, 1] * 4 * len(CASES)

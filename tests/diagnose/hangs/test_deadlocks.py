@@ -137,7 +137,7 @@ def skipped_batch(rank, x):
         net(x).sum().backward()  # here
 
 
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.slow), "nccl"])
 @pytest.mark.parametrize(
     "program, chapter, ranks, words",
     [

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -29,6 +30,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_each_rank_loads_and_saves_without_the_others(python, script, tmp_path, recwarn):
     dcp.save(
         {"model": {"weight": torch.ones(1024, 1024)}, "step": torch.tensor(7)},

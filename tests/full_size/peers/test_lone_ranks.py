@@ -94,6 +94,7 @@ def test_two_ranks_stand_for_thousands(notes):
     }
 
 
+@pytest.mark.slow
 def test_only_the_first_pipeline_runs_and_its_stages_get_real_shapes(notes):
     source = """
         dist.init_process_group()
