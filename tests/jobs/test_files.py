@@ -14,6 +14,7 @@ import pytest
 
 from pitfalls.jobs import files
 from pitfalls.jobs.files import originals
+from pitfalls.jobs.files.inotify import Inotify
 from pitfalls.jobs.files.journal import Journal
 from pitfalls.jobs.files.seccomp import Seccomp
 from tests.jobs.watching import python, shell, snapshot, watch
@@ -133,6 +134,27 @@ def test_compiled_writers_are_undone(everything, any_system):
 def test_processes_that_race_for_a_file_are_all_the_jobs(everything, seccomp):
     race = "for n in $(seq 30); do echo $n > tmp; mv tmp best.pt || :; echo $n >> train.log; done"
     undone(everything, shell(f"({race}) & ({race}) & wait"))
+
+
+def test_a_file_that_one_rank_moves_as_another_opens_it_is_the_jobs(everything, seccomp, monkeypatch):
+    before, journal, access = snapshot(everything), Journal(), os.access
+    opening = ("open", os.path.abspath("tmp"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+
+    def move():
+        if os.path.exists("tmp"):
+            os.rename("tmp", "best.pt")
+
+    with closing(Inotify()) as journal.inotify:
+        journal.before(*opening)
+        Path("tmp").write_text("rank 0")
+        journal.before("rename", os.path.abspath("tmp"), os.path.abspath("best.pt"))
+        with monkeypatch.context() as patches:  # the move comes after the journal has seen the file
+            patches.setattr(os, "access", lambda *args: move() or access(*args))
+            journal.before(*opening)
+        move()
+        Path("tmp").write_text("rank 1")
+        journal.catch_up()
+    assert not journal.restore().shared and snapshot(everything) == before
 
 
 def test_a_killed_job_is_undone(everything, any_system):

@@ -59,7 +59,8 @@ class Journal:
             if self._is_in_flux(path) or (now is None and flags & os.O_CREAT and self._can_create(path)):
                 self._expect(path, Change.CLOSED if writes else Change.CREATED)
             return
-        if not stat.S_ISREG(now.st_mode) or not os.access(path, os.W_OK):
+        # A file in flux may have been moved since that look, and the call will then create a new one.
+        if not stat.S_ISREG(now.st_mode) or not (self._is_in_flux(path) or os.access(path, os.W_OK)):
             return
         if path not in self._entries:
             is_lock = path.endswith(".lock") and not now.st_size  # a new file would be another lock
