@@ -16,6 +16,7 @@ from pitfalls.diagnose.training.assessment import Training
 from pitfalls.trace.log import Reader
 from tests.book import complete_script as scripts
 from tests.book.complete_script import DDP, FSDP, SCRIPTS, download, run
+from tests.quick import only_first
 from tools import ROOT, notebooks
 from tools.readers.blocks import in_short
 
@@ -120,7 +121,7 @@ def whole_stopped_and_resumed(rank, path, command):
         return printed + scripts.as_main(path, f"{command} --out=resumed")
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", only_first(SCRIPTS))
 def test_a_resume_after_sigterm_in_float16_with_dropout_and_workers_is_exact(tmp_path, script):
     """The loss is so large that the first steps overflow, until the scale has fallen."""
     path = download(tmp_path, script, [['reduction="sum")', 'reduction="sum") * 40']])

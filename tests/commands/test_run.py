@@ -16,6 +16,7 @@ import pytest
 
 from pitfalls.jobs import programs
 from tests.processes import RUN, eventually, is_running, pitfalls_after, torchrun
+from tests.quick import only_first
 
 
 def test_run_keeps_arguments_input_and_exit_code(python, script):
@@ -167,7 +168,7 @@ def test_ranks_get_what_torchrun_gives(python, script, tmp_path):
     assert not {key for key in added if ours[key] != theirs[key] and not key.endswith(varying)}
 
 
-@pytest.mark.parametrize("command", [[], ["sh", "-c", f'exec {sys.executable} "$0"']])
+@pytest.mark.parametrize("command", only_first([[], ["sh", "-c", f'exec {sys.executable} "$0"']]))
 def test_a_survivors_output_is_kept(python, script, command, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     name = script("""
@@ -192,6 +193,7 @@ NODES = """
 """
 
 
+@pytest.mark.slow
 def test_each_node_counts_its_gpus_from_zero(python, script):
     result = python(*RUN, "--nodes", "2", "--nproc", "2", script(NODES), "LOCAL_RANK")
     expected = ["0 0 cuda:0 4", "1 0 cuda:1 4", "2 1 cuda:0 4", "3 1 cuda:1 4"]

@@ -182,6 +182,7 @@ def test_a_listed_difference_needs_a_reason_and_a_recorded_case(rehearsal):
         Known("a", " ")
 
 
+@pytest.mark.slow
 def test_the_test_itself_skips_without_a_record_and_fails_with_a_wrong_one(rehearsal, monkeypatch):
     monkeypatch.setattr(holding, "known_differences", list)
     monkeypatch.setattr(test_records, "RECORDS", {})

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from pitfalls import launch, virtual_gpus
 from tests.processes import eventually, is_deadlocked, is_running, timeout_counts_from
+from tests.quick import only_first
 
 
 def cell(source):
@@ -181,7 +182,7 @@ def test_nothing_outlives_a_call(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", only_first([signal.SIGKILL, signal.SIGINT]))
 def test_nothing_outlives_an_interrupted_or_killed_parent(how, tmp_path):
     program = f"""
         import os, pathlib, signal, time, pitfalls

@@ -24,7 +24,7 @@ from tests.lookup.logs import (
     PREFIX,
     messages_of_the_book,
 )
-from tests.shares import in_shares
+from tests.quick import in_shares
 
 EXAMINED = rules("logs")["examined"]
 

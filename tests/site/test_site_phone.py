@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.shares import in_shares
+from tests.quick import in_shares
 
 CHAPTER = "notebooks/data-parallel/stranded-tensor.html"
 PHONE = {"width": 390, "height": 700}

@@ -8,6 +8,7 @@ from PIL import Image, ImageStat
 
 from pitfalls.figures.steps import _MARGIN, _WIDTH
 from pitfalls.figures.text import FONT
+from tests.quick import only_first
 from tests.site.accessibility import assert_accessible
 from tools import ROOT, notebooks
 
@@ -34,7 +35,7 @@ def shown(figure):
     return [image.get_attribute("alt") for image in figure.locator("img:visible").all()]
 
 
-@pytest.mark.parametrize("chapter", [RING, FSDP])
+@pytest.mark.parametrize("chapter", only_first([RING, FSDP]))
 def test_next_shows_each_frame_of_the_run_in_turn_and_nothing_moves(page, site, chapter):
     page.set_viewport_size(PHONE)
     figure, frames = open_figure(page, site, chapter), stored_frames(chapter)

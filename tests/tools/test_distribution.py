@@ -74,6 +74,7 @@ def test_a_copy_shows_each_error_and_reaches_its_end(name, tmp_path):
     assert run_all(notebook, tmp_path, {"TMPDIR": str(tmp_path.parent)}) == intended_errors(name)
 
 
+@pytest.mark.slow
 def test_a_copy_downloads_its_commit_once_the_address_is_known(tmp_path, serve):
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     archive = tmp_path / f"archive/{commit}.tar.gz"
@@ -237,6 +238,7 @@ def test_the_notebook_for_one_gpu_ends_with_a_record(tmp_path):
     assert (run.real_gpus, run.commit) == ([], verification.commit()) and not run.other_text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_filters", [True, False], ids=["today", "before Python 3.11.4"])
 def test_the_first_cells_unpack_with_or_without_tarfiles_filters(python, tmp_path, has_filters):
     older = """

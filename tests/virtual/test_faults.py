@@ -180,6 +180,7 @@ def test_only_messages_between_the_pair_hang():
         assert launch(messages, world_size=3, backend="nccl") == [[True, False], [True, False], [True, True]]
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_every_ranks_watchdog_and_no_code_is_blamed(python, script):
     name = script("""
         import os, datetime, torch, torch.distributed as dist

@@ -27,6 +27,7 @@ from pitfalls.trace.collectors import collectives, origins
 from pitfalls.trace.events import Joined
 from tests.deadlocks import assert_not_accused, first_deadlock
 from tests.processes import RUN, hang, torchrun
+from tests.quick import only_first
 
 
 @pytest.fixture
@@ -137,7 +138,7 @@ def skipped_batch(rank, x):
         net(x).sum().backward()  # here
 
 
-@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.slow), "nccl"])
+@pytest.mark.parametrize("backend", only_first(["nccl", "gloo"]))
 @pytest.mark.parametrize(
     "program, chapter, ranks, words",
     [
@@ -569,7 +570,7 @@ def interrupted(arguments, folder, stream, sign):
         return before, process.stderr.read(), process.wait()
 
 
-@pytest.mark.parametrize("launcher", ["nproc", "torchrun", "its own"])
+@pytest.mark.parametrize("launcher", only_first(["torchrun", "nproc", "its own"]))
 def test_run_reports_a_deadlock_and_ctrl_c_ends_it_with_stacks(launcher, script, tmp_path):
     start = {"nproc": ["--nproc=2"], "torchrun": torchrun(tmp_path), "its own": []}[launcher]
     earlier_job = ["sound"] if launcher == "its own" else []

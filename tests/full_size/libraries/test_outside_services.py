@@ -66,6 +66,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_loads_from_the_hub_and_pushes_to_it(python, script, tmp_path, hub):
     pytest.importorskip("transformers")
     import torch
