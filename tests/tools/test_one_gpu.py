@@ -168,6 +168,12 @@ def test_the_chosen_chapters_need_no_ipython(everything):
                 compile(cell.source, case.name, "exec")
 
 
+def test_no_chosen_chapter_would_fall_back_to_virtual_gpus(everything):
+    for case in (case for case in everything["chapters"] if not case.obstacle):
+        for cell in notebooks.code_cells(notebooks.read_plainly(ROOT / case.program["notebook"])):
+            assert "virtual_gpus(" not in cell.source or selection.is_skipped(cell), case.name
+
+
 REPORT = "pitfalls run: Deadlock: rank 0 cannot go on.\n  dist.all_reduce(x)  # call\n"
 
 

@@ -19,6 +19,7 @@ from pitfalls.exercises import RIGHT
 from pitfalls.jobs import forkserver
 from tools import notebooks, outputs
 from tools.cell_runner import execute, report
+from tools.one_gpu import selection
 from tools.one_gpu.plugin import note
 
 
@@ -35,7 +36,7 @@ def _findings(path: Path, namespace: dict[str, Any]) -> Iterator[tuple[str, str,
     notebook = notebooks.read_plainly(path)
     for number, cell in enumerate(notebooks.code_cells(notebook), 1):
         yield "unfinished", (name := f"cell {number}"), ""
-        if Config.of().plugin and "setup" in notebooks.tags(cell) and "with virtual_gpus(" in cell.source:
+        if Config.of().plugin and selection.is_skipped(cell):
             note(f"{name} was skipped, as it asks for virtual GPUs on any machine")
             continue
         got = execute(cell.source, name, namespace)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from tools import libraries, notebooks
 
@@ -25,6 +26,11 @@ _NEED_TWO_GPUS = {
 
 def code(path: Path) -> str:
     return "\n".join(cell.source for cell in notebooks.code_cells(notebooks.read_plainly(path)))
+
+
+def is_skipped(cell: Any) -> bool:
+    """Whether it asks for virtual GPUs on any machine. A chapter's failure is never skipped."""
+    return "virtual_gpus(" in cell.source and bool({"setup", "fixed"} & set(notebooks.tags(cell)))
 
 
 def obstacle(path: Path) -> str:
