@@ -78,6 +78,15 @@ def test_a_group_within_a_node_crosses_none(monkeypatch):
     assert costs.traffic(5) == (Traffic("send", 2, False, 1, 40, 2),)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_what_a_virtual_kernel_reads_is_no_wait(measure, dtype):
+    def program():
+        x = torch.ones(1, 2, 8, 8, dtype=dtype, device="cuda", requires_grad=True)
+        torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1).sum().backward()
+
+    assert measure(program).profile.waits == ()
+
+
 def test_the_lines_that_wait(measure):
     def program():
         x, cpu = torch.ones(4, device="cuda"), torch.ones(4)

@@ -25,6 +25,11 @@ def packed(state: GeneratorState) -> Tensor:
     return torch.tensor([state.seed, state.offset], dtype=torch.uint64)
 
 
+def numbers(tensor: Tensor) -> list[int]:
+    """Not through `Tensor.tolist`, which `fit` would take for the reader's own reading of values."""
+    return torch._C.TensorBase.tolist(tensor)
+
+
 def _seed_and_offset(state: GeneratorState) -> list[Tensor]:
     return [number.clone() for number in packed(state).view(torch.int64)]
 
@@ -107,7 +112,7 @@ def flash_backward(
     scale: float | None = None,
 ) -> Results:
     *_, dropout, is_causal, state, _ = others
-    attention = _flash(query, key, value, is_causal, scale, dropout, GeneratorState(*state.tolist()))
+    attention = _flash(query, key, value, is_causal, scale, dropout, GeneratorState(*numbers(state)))
     return tuple(map(_like, (query, key, value), attention.backward(grad, output, logsumexp)[:3]))
 
 

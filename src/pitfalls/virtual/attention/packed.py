@@ -26,13 +26,14 @@ def _sequences(tensor: Tensor, starts: Tensor | None) -> list[Tensor]:
     """Views of (batch, heads, sequence, features)."""
     if starts is None:
         return [tensor.transpose(1, 2)]
-    return [tensor[None, start:end].transpose(1, 2) for start, end in itertools.pairwise(starts.tolist())]
+    bounds = itertools.pairwise(kernels.numbers(starts))
+    return [tensor[None, start:end].transpose(1, 2) for start, end in bounds]
 
 
 def _rows(logsumexp: Tensor, starts: Tensor | None) -> list[Tensor]:
     if starts is None:
         return [logsumexp]
-    return [logsumexp[None, :, start:end] for start, end in itertools.pairwise(starts.tolist())]
+    return [logsumexp[None, :, start:end] for start, end in itertools.pairwise(kernels.numbers(starts))]
 
 
 def _flash_parts(
@@ -83,7 +84,7 @@ def flash_backward(
     gradients = tuple(map(torch.zeros_like, tensors))
     targets = list(zip(*map(_sequences, gradients, all_starts)))
     given = list(zip(_sequences(grad, starts), _sequences(output, starts), _rows(logsumexp, starts)))
-    random_state = GeneratorState(*state.tolist())
+    random_state = GeneratorState(*kernels.numbers(state))
     for number, part in _flash_parts(tensors, all_starts, dropout, is_causal, random_state, **options):
         for target, gradient in zip(targets[number], part.backward(*given[number])):
             target[:] = gradient
