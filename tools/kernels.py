@@ -1,6 +1,7 @@
-"""Forks nbval's kernels from a server that has imported torch, since imports are half of a chapter's time.
+"""Starts notebook kernels.
 
-`make refresh` starts a new interpreter for each chapter, so what nbval compares with was made without this.
+nbval's are forked from a server that has imported torch, since imports are half of a chapter's time.
+`make refresh` starts a new interpreter for each chapter, so what nbval compares with was made without that.
 """
 
 import atexit
@@ -15,12 +16,15 @@ import random
 import signal
 import subprocess
 import sys
+import tempfile
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 from unittest import mock
 
 import psutil
+from jupyter_client.manager import KernelManager
 
 from tools import ROOT
 
@@ -35,6 +39,19 @@ _PRELOADED = (
 )
 
 
+def over_unix_sockets() -> dict[str, Any]:
+    """A kernel manager's options. TCP ports are picked before the kernel starts, so others can take them."""
+    connection_file = os.path.join(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex[:12]}.json")
+    return {"transport": "ipc", "connection_file": connection_file}
+
+
+@contextmanager
+def nbval_over_unix_sockets() -> Iterator[None]:
+    """For one kernel that nbval starts in the block."""
+    with mock.patch("nbval.kernel.KernelManager", functools.partial(KernelManager, **over_unix_sockets())):
+        yield
+
+
 class _Kernel(psutil.Process):
     """As much of `Popen` as jupyter_client uses. Only the server could know the exit status."""
 
@@ -42,6 +59,10 @@ class _Kernel(psutil.Process):
 
     def poll(self) -> int | None:
         return None if self.is_running() else 0
+
+    def send_signal(self, sig: int) -> None:
+        with suppress(psutil.NoSuchProcess):  # or this would hide the error that says the kernel died
+            super().send_signal(sig)
 
 
 @functools.cache

@@ -72,11 +72,11 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Any:
 class Notebook(IPyNbFile):
     def setup(self) -> None:
         is_plain = self.config.option.nbval_current_env and os.environ["PITFALLS_GPUS"] == "virtual"
-        with kernels.forked() if is_plain and sys.platform == "linux" else nullcontext():
-            try:
-                super().setup()
-            except RuntimeError:  # no cell has run yet: kernels that start together can pick the same port
-                super().setup()
+        with (
+            kernels.nbval_over_unix_sockets(),
+            kernels.forked() if is_plain and sys.platform == "linux" else nullcontext(),
+        ):
+            super().setup()
 
     def collect(self) -> Iterator[pytest.Item]:
         self.sanitize_patterns.update(outputs.SANITISERS)

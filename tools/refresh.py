@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbval.kernel import CURRENT_ENV_KERNEL_NAME, NbvalKernelspecManager
 
-from tools import notebooks, outputs
+from tools import kernels, notebooks, outputs
 
 # Tracebacks as a terminal shows them, which is how the reader met the error.
 _KERNEL_OPTIONS = [
@@ -53,7 +53,9 @@ def executed(path: Path) -> Any:
     # Fonts render differently from machine to machine. A drawing that has not changed keeps its pixels.
     old_pixels = {data["text/plain"]: data["image/png"] for data in _pictures(notebook)}
     manager = AsyncKernelManager(
-        kernel_name=CURRENT_ENV_KERNEL_NAME, kernel_spec_manager=NbvalKernelspecManager()
+        kernel_name=CURRENT_ENV_KERNEL_NAME,
+        kernel_spec_manager=NbvalKernelspecManager(),
+        **kernels.over_unix_sockets(),
     )
     client = NotebookClient(
         notebook,

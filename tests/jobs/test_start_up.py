@@ -9,6 +9,7 @@ from nbval.kernel import CURRENT_ENV_KERNEL_NAME, start_new_kernel
 from pitfalls import launch, patches
 from pitfalls.virtual import activation
 from tests.processes import eventually, is_running
+from tools import kernels
 
 
 def test_running_a_script_and_naming_draw_need_no_torch(python):
@@ -71,7 +72,8 @@ def test_the_compiler_works_after_a_block_that_first_needed_it(python):
 
 @pytest.fixture
 def kernel():
-    manager, client = start_new_kernel(kernel_name=CURRENT_ENV_KERNEL_NAME)
+    with kernels.nbval_over_unix_sockets():
+        manager, client = start_new_kernel(kernel_name=CURRENT_ENV_KERNEL_NAME)
     yield manager, client
     client.stop_channels()
     if manager.has_kernel:

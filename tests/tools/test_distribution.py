@@ -23,7 +23,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 from packaging.requirements import Requirement
 
-from tools import ROOT, colab, libraries, notebooks, verification
+from tools import ROOT, colab, kernels, libraries, notebooks, verification
 from tools.one_gpu import notebook as one_gpu
 
 ADDRESS = colab.Address.of("https://github.com/OWNER/NAME")
@@ -39,7 +39,7 @@ one_gpu_notebook = functools.cache(one_gpu.build)
 
 def run_all(notebook, folder, environment=None, last=OWN_LIBRARY, python=None):
     """As a front end that knows no tags: it stops at the first cell whose reply is an error."""
-    manager = KernelManager()
+    manager = KernelManager(**kernels.over_unix_sockets())
     python = python or os.environ.get("PITFALLS_COLAB_PYTHON", sys.executable)
     manager._kernel_spec = KernelSpec(argv=[python, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
     manager.start_kernel(cwd=str(folder), env=os.environ | {"PITFALLS_GPUS": "virtual"} | (environment or {}))

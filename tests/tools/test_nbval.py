@@ -1,6 +1,7 @@
 """nbval can fail: each mutation of a chapter turns the run red, for its own reason."""
 
 import re
+import signal
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import nbformat
 import pytest
 
 from pitfalls.catalogue import chapters
-from tools import ROOT, notebook_rules, notebooks, outputs, refresh, verification
+from tools import ROOT, kernels, notebook_rules, notebooks, outputs, refresh, verification
 
 CHAPTER = ROOT / "notebooks/data-parallel/stranded-tensor.ipynb"
 
@@ -77,6 +78,26 @@ def test_two_real_gpus_skip_a_chapter_that_needs_four(python):
     listed = python("-c", program, cwd=ROOT, env={"PITFALLS_GPUS": "real"}).stdout
     assert "global-batch-size needs 4 GPUs" in listed and "global-batch-size.ipynb::" not in listed
     assert "mean-of-means.ipynb::" in listed
+
+
+def test_a_kernel_starts_though_another_process_takes_every_port_that_is_picked(python, tmp_path):
+    cell = nbformat.v4.new_code_cell("pass", execution_count=1)
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "one.ipynb")
+    program = """
+        import socket, sys, pytest
+        from jupyter_client.connect import LocalPortCache
+        taken = socket.create_server(("127.0.0.1", 0))
+        LocalPortCache.find_available_port = lambda *_: taken.getsockname()[1]
+        pytest.main(["-p", "tools.nbval_plugin", "--noconftest", "--nbval", "-k", "Cell", sys.argv[1]])
+    """
+    assert "1 passed" in python("-c", program, tmp_path, cwd=ROOT).stdout
+
+
+def test_a_dead_kernel_can_be_signalled_as_a_finished_popen_can():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        kernel = kernels._Kernel(process.pid)
+    kernel.send_signal(signal.SIGINT)
+    assert kernel.poll() is not None
 
 
 def test_lax_mode_is_refused(python):
