@@ -1,11 +1,11 @@
 """The shell recipes that lie outside "In short", and what the SLURM file does when a node fails."""
 
 import re
-import socket
 import sys
 
 import pytest
 
+from pitfalls.jobs.environment import free_port
 from tests.chapters.shell import Shell
 from tests.processes import eventually, is_running
 from tools import notebooks
@@ -82,11 +82,9 @@ def test_the_loop_gives_py_spy_every_rank(launcher):
     if "accelerate" in launcher:
         pytest.importorskip("accelerate")
     loop = re.search(r"(?s)```bash\n(.*?)```", cell_with("debugging-a-hang", "py-spy dump"))[1]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with Shell({"train.py": HANG, "spawn.py": SPAWN}) as shell:
         shell.mock("py-spy", "import sys; print(*sys.argv[1:])")
-        _, output = shell.start(launcher.format(port=port))
+        _, output = shell.start(launcher.format(port=free_port()))
         assert eventually(lambda: len([*shell.folder.glob("*.rank")]) == 2), output.read_text()
         shell.run(loop)
         labels = []

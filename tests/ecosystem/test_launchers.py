@@ -1,19 +1,12 @@
 """`pitfalls run` under other launchers. `make test-ecosystem` installs them; without them these skip."""
 
-import socket
-
 import pytest
 
+from pitfalls.jobs.environment import free_port
 from tests.processes import RUN
 
 
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
-def test_accelerate_launch_with_a_gather_on_one_rank(python, script, port):
+def test_accelerate_launch_with_a_gather_on_one_rank(python, script):
     pytest.importorskip("accelerate")
     name = script("""
         import accelerate, torch
@@ -26,7 +19,7 @@ def test_accelerate_launch_with_a_gather_on_one_rank(python, script, port):
             if accelerator.is_main_process and step == 2:
                 print(accelerator.gather(loss))
     """)
-    options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={port}"]
+    options = ["--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"]
     text = python(*RUN, "accelerate", "launch", *options, name).stderr
     assert "✗ one-rank-only" in text and "after 3 optimizer steps" in text and "At train.py:10" in text
 
@@ -66,9 +59,9 @@ def results(folder):
     return [path.read_text() for path in sorted(folder.glob("rank*"))]
 
 
-def test_the_deepspeed_launcher(python, script, tmp_path, port):
+def test_the_deepspeed_launcher(python, script, tmp_path):
     pytest.importorskip("deepspeed")
-    result = python(*RUN, "deepspeed", "--num_gpus=3", f"--master_port={port}", script(ALL_REDUCE))
+    result = python(*RUN, "deepspeed", "--num_gpus=3", f"--master_port={free_port()}", script(ALL_REDUCE))
     assert results(tmp_path) == ["cuda:0 3", "cuda:1 3", "cuda:2 3"], result.stderr
 
 

@@ -1,9 +1,10 @@
 """The environment that `torchrun` gives a rank, and a cluster a node, with every socket on loopback."""
 
+import random
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pitfalls.child import torchrun
@@ -15,10 +16,17 @@ def loopback_variables() -> dict[str, str]:
     return dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], interface)
 
 
+def free_port() -> int:
+    """For a server that starts later. One that the system picks could go to another process meanwhile."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):  # it picks from 32768 up
+        with suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise OSError(f"Found no free port on {LOOPBACK} for the nodes to meet at.")
+
+
 def node_variables(nodes: int) -> list[dict[str, str]]:
     """For a launcher that runs once on each node. `torchrun` takes those with PET_ as its defaults."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        shared = {"NNODES": str(nodes), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}
+    shared = {"NNODES": str(nodes), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
     own = [shared | {"NODE_RANK": str(node)} for node in range(nodes)]
     return [each | {f"PET_{name}": value for name, value in each.items()} for each in own]
 
