@@ -157,6 +157,38 @@ def test_a_file_that_one_rank_moves_as_another_opens_it_is_the_jobs(everything, 
     assert not journal.restore().shared and snapshot(everything) == before
 
 
+@pytest.mark.parametrize("call, names", [(os.rename, ["tmp", "best.pt"]), (os.remove, ["tmp"])])
+def test_a_call_on_a_file_that_has_gone_cannot_meet_another_ranks_new_one(everything, seccomp, call, names):
+    before, journal = snapshot(everything), Journal()
+    tmp, best = os.path.abspath("tmp"), os.path.abspath("best.pt")
+
+    def save(text):
+        journal.before("open", tmp, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        Path(tmp).write_text(text)
+
+    with closing(Inotify()) as journal.inotify:
+        save("rank 0")
+        journal.before("rename", tmp, best)
+        os.rename(tmp, best)
+        with pytest.raises(FileNotFoundError):
+            journal.before(call.__name__, *map(os.path.abspath, names))
+            save("rank 2")  # before rank 1's call, if that is let through
+            call(*names)
+        save("rank 2")
+        journal.catch_up()
+    assert not journal.restore().shared and not journal.refused and snapshot(everything) == before
+
+
+def test_the_original_is_kept_when_a_file_appears_just_in_time_to_be_moved_over_it(everything, seccomp):
+    journal = Journal()
+    with closing(Inotify()) as journal.inotify:
+        journal.before("rename", os.path.abspath("tmp"), os.path.abspath("best.pt"))
+        Path("tmp").write_text("new")
+        os.rename("tmp", "best.pt")
+        journal.catch_up()
+    assert [Path(place).read_text() for place in journal.restore().kept] == ["old best.pt\n"]
+
+
 def test_a_killed_job_is_undone(everything, any_system):
     source = "import os; f = open('best.pt', 'w'); f.write('half'); f.flush(); os.kill(os.getpid(), 9)"
     assert "put back `best.pt`" in undone(everything, python(source), status=-9)

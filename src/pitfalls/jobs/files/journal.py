@@ -24,7 +24,7 @@ from pitfalls.jobs.files.restoring import Entry, Summary, is_anothers, look, sta
 
 
 class Journal:
-    """Paths are absolute. A method raises OSError if the change could not be undone, and must be refused."""
+    """Paths are absolute. `before` raises OSError if the call must fail, as when it could not be undone."""
 
     def __init__(self, has_placeholders: bool = False) -> None:
         self.inotify: Inotify | None = None  # only for a guard that hears of every change
@@ -43,11 +43,18 @@ class Journal:
     def before(self, action: str, path: str, *arguments: object) -> None:
         """`action` is open, remove, create, retouch or rename."""
         self.catch_up()
+        if action in ("remove", "rename"):
+            self._fail_if_gone(_with_real_folder(path))
         try:
             getattr(self, f"_{action}")(path, *arguments)
         except OSError as error:
             self.refused[path] = error.strerror or str(error)
             raise
+
+    def _fail_if_gone(self, path: str) -> None:
+        """With the call's own error. Let through, it could meet a file that another rank then creates."""
+        if self.inotify and path in self._entries and not self._is_in_flux(path):
+            os.lstat(path)
 
     def _open(self, path: str, flags: int) -> None:
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
@@ -109,7 +116,11 @@ class Journal:
 
     def _rename(self, source: str, target: str) -> None:
         source, target = _with_real_folder(source), _with_real_folder(target)
-        if not self._is_there(source) or not self._can_create(target) or target.startswith(source + os.sep):
+        if not self._can_create(target) or target.startswith(source + os.sep):
+            return
+        if not self._is_there(source):  # it may yet appear before the call is made
+            if target not in self._entries and os.path.isfile(target):
+                self._entry(target)
             return
         now = look(source)
         if now and stat.S_ISDIR(now.st_mode) and [now.st_dev] != stamp(look(os.path.dirname(target)))[:1]:
